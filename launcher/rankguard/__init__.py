@@ -1,0 +1,38 @@
+"""Synchronization safeguards for Horovod and MPI training scripts.
+
+The names in `__all__` are the whole public Python interface. Sub-packages are internal.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rankguard.guard.checkpoints import checkpoint, latest_checkpoint
+    from rankguard.guard.faults import GuardError
+    from rankguard.guard.loops import batches, phase, step, stopping
+    from rankguard.guard.sharding import shard
+
+__version__ = "0.1.0"
+__all__ = [
+    "GuardError",
+    "batches",
+    "checkpoint",
+    "latest_checkpoint",
+    "phase",
+    "shard",
+    "step",
+    "stopping",
+]
+
+
+# Loaded on first use: the command line, the agent and the shim all start through this file.
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'rankguard' has no attribute {name!r}")
+    from rankguard.guard import checkpoints, faults, loops, sharding
+
+    for module in (checkpoints, faults, loops, sharding):
+        globals().update({key: vars(module)[key] for key in __all__ if key in vars(module)})
+    return globals()[name]
+
+
+def __dir__() -> "list[str]":
+    return sorted({*globals(), *__all__})

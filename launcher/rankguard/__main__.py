@@ -1,0 +1,3 @@
+from rankguard.cli.main import main
+
+main()

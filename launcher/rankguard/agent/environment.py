@@ -1,0 +1,55 @@
+"""Builds the command and environment that a rank, or a probe that stands in for one, runs with."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from typing import Any, Mapping
+
+_FIND_MODULES = (
+    "type module >/dev/null 2>&1 || for f in /etc/profile.d/{modules,lmod,z00_lmod}.sh; "
+    'do [ ! -r "$f" ] || . "$f"; done'
+)
+
+
+def _joined(*paths: str | None) -> str:
+    entries = [entry for path in paths if path for entry in path.split(":")]
+    return ":".join(dict.fromkeys(entries))
+
+
+def environment(spec: Mapping[str, Any], inherited: Mapping[str, str]) -> dict[str, str]:
+    """The host's and launcher's variables, under the head's, under the job's."""
+    forwarded = spec["forwarded"]
+    result = {**spec["defaults"], **inherited, **forwarded, **spec["env"]}
+    for name in ("PATH", "LD_LIBRARY_PATH"):
+        if name in forwarded and name not in spec["env"]:
+            result[name] = _joined(forwarded[name], inherited.get(name))
+    python = os.path.expanduser(spec["python"])
+    result["PATH"] = _joined(os.path.dirname(python), result.get("PATH", os.defpath))
+    return result
+
+
+def command(spec: Mapping[str, Any], words: list[str], guard_path: str = "") -> list[str]:
+    """`words`, after the job's setup lines if it has any. The words never meet a shell's parser."""
+    if spec["python_is_chosen"] and words[0] in ("python", "python3"):
+        words = [os.path.expanduser(spec["python"]), *words[1:]]
+    if not spec["setup"]:
+        return words
+    lines = [_FIND_MODULES, 'rankguard_words=("$@"); set --']
+    for line in spec["setup"]:
+        complaint = shlex.quote(f"setup failed: {line}")
+        lines.append(f"{{ {line}\n}} || {{ s=$?; echo {complaint} >&2; exit $s; }}")
+    if guard_path:  # setup may have replaced PYTHONPATH
+        ours = shlex.quote(guard_path)
+        lines.append(
+            f'case "${{PYTHONPATH:-}}:" in {ours}:*) ;; '
+            f'*) export PYTHONPATH={ours}"${{PYTHONPATH:+:$PYTHONPATH}}" ;; esac'
+        )
+    lines.append('exec "${rankguard_words[@]}"')
+    return ["bash", "-c", "\n".join(lines), "setup", *words]
+
+
+def workdir(spec: Mapping[str, Any]) -> str:
+    path: str = os.path.expanduser(spec["workdir"])
+    # A recipe brings its own files, so it can run where the head's directory does not exist.
+    return path if os.path.isdir(path) else spec["recipe_dir"] or path

@@ -1,0 +1,96 @@
+"""Lists interfaces, and makes real connections between hosts."""
+
+from __future__ import annotations
+
+import fcntl
+import hmac
+import socket
+import struct
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from rankguard.agent import processes
+
+_SIOCGIFFLAGS, _SIOCGIFADDR, _SIOCGIFNETMASK, _SIOCGIFMTU = 0x8913, 0x8915, 0x891B, 0x8921
+_UP_AND_RUNNING, _LOOPBACK = 0x41, 0x8
+_listeners: list[socket.socket] = []
+
+
+def interfaces() -> list[dict[str, Any]]:
+    """Those that are up and have an IPv4 address."""
+    found = []
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+
+        def ask(request: int, name: str) -> bytes:
+            return fcntl.ioctl(probe, request, struct.pack("40s", name.encode()))[16:]
+
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                flags = struct.unpack_from("H", ask(_SIOCGIFFLAGS, name))[0]
+                if flags & _UP_AND_RUNNING != _UP_AND_RUNNING:
+                    continue
+                speed = processes.read(f"/sys/class/net/{name}/speed").strip()
+                mask = int.from_bytes(ask(_SIOCGIFNETMASK, name)[4:8], "big")
+                found.append({
+                    "name": name,
+                    "address": socket.inet_ntoa(ask(_SIOCGIFADDR, name)[4:8]),
+                    "prefix": bin(mask).count("1"),
+                    "mtu": struct.unpack_from("i", ask(_SIOCGIFMTU, name))[0],
+                    "speed": int(speed) if speed.isdigit() else 0,
+                    "loopback": bool(flags & _LOOPBACK),
+                })  # fmt: skip
+    return found
+
+
+def listen(secret: str, name: str, lifetime_s: float) -> int:
+    """Tells this host's name to callers that know the secret. Returns the port."""
+    server = socket.create_server(("", 0), backlog=256)
+    _listeners.append(server)
+    deadline = time.monotonic() + lifetime_s
+
+    def answer(caller: socket.socket) -> None:
+        with caller, suppress(OSError):
+            caller.settimeout(2)
+            if hmac.compare_digest(caller.recv(128), secret.encode()):
+                caller.sendall(name.encode())
+
+    def serve() -> None:
+        with server, suppress(OSError, ValueError):
+            while True:
+                server.settimeout(deadline - time.monotonic())
+                threading.Thread(target=answer, args=(server.accept()[0],), daemon=True).start()
+
+    threading.Thread(target=serve, daemon=True).start()
+    return int(server.getsockname()[1])
+
+
+def stop_listening() -> None:
+    while _listeners:
+        with suppress(OSError):
+            _listeners.pop().shutdown(socket.SHUT_RDWR)
+
+
+def dial(secret: str, targets: list[list[Any]], timeout_s: float) -> list[str]:
+    """For each (name, address, port): empty if that host answered, else what went wrong."""
+    results = ["timed out"] * len(targets)
+
+    def call(index: int, name: str, address: str, port: int) -> None:
+        try:
+            with socket.create_connection((address, port), timeout_s) as connection:
+                connection.sendall(secret.encode())
+                answered = connection.recv(512).decode(errors="replace")
+            results[index] = "" if answered == name else "another host answered"
+        except OSError as error:
+            results[index] = (error.strerror or "timed out").lower()
+
+    threads = [
+        threading.Thread(target=call, args=(index, *target), daemon=True)
+        for index, target in enumerate(targets)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return results

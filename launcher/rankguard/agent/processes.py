@@ -1,0 +1,127 @@
+"""Reads /proc, and ends a job's processes. They are found by marker and ancestry, never by name."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from contextlib import suppress
+from typing import Iterable, NamedTuple
+
+from rankguard.wire.terms import JOB_MARKER
+
+TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_SWEEP_DEADLINE_S = 5
+
+
+class Stat(NamedTuple):
+    name: str
+    state: str
+    parent: int
+    own_ticks: int
+    child_ticks: int
+    memory_mb: float
+
+    @property
+    def alive(self) -> bool:
+        return self.state not in "ZX"
+
+
+def read(path: str) -> bytes:
+    """Empty if the file cannot be read: processes vanish at any time."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def stat(pid: int, thread: int = 0) -> Stat | None:
+    text = read(f"/proc/{pid}/task/{thread}/stat" if thread else f"/proc/{pid}/stat")
+    if not text:
+        return None
+    name, _, rest = text.partition(b"(")[2].rpartition(b") ")
+    fields = rest.split()
+    return Stat(
+        name.decode(errors="replace"),
+        fields[0].decode(),
+        int(fields[1]),
+        int(fields[11]) + int(fields[12]),
+        int(fields[13]) + int(fields[14]),
+        int(fields[21]) * os.sysconf("SC_PAGE_SIZE") / 2**20,
+    )
+
+
+def numbered(directory: str) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(directory) if name.isdigit()]
+    except OSError:
+        return []
+
+
+def children_by_parent() -> dict[int, list[int]]:
+    children: dict[int, list[int]] = {}
+    for pid in numbered("/proc"):
+        found = stat(pid)
+        # A process whose first thread has exited shows as a zombie while the others run.
+        if found is not None and (found.alive or len(numbered(f"/proc/{pid}/task")) > 1):
+            children.setdefault(found.parent, []).append(pid)
+    return children
+
+
+def descendants(roots: Iterable[int], children: dict[int, list[int]]) -> list[int]:
+    """Parents before their children, without the roots."""
+    found = [child for root in roots for child in children.get(root, [])]
+    seen = set(found)
+    for pid in found:
+        fresh = [child for child in children.get(pid, []) if child not in seen]
+        seen.update(fresh)
+        found.extend(fresh)
+    return found
+
+
+def job_of(pid: int) -> str:
+    prefix = f"{JOB_MARKER}=".encode()
+    for entry in read(f"/proc/{pid}/environ").split(b"\0"):
+        if entry.startswith(prefix):
+            return entry[len(prefix) :].decode(errors="replace")
+    return ""
+
+
+def handles(pid: int, number: int) -> bool:
+    caught = read(f"/proc/{pid}/status").partition(b"SigCgt:")[2].split()[:1]
+    return bool(caught) and bool(int(caught[0], 16) >> (number - 1) & 1)
+
+
+def send(pid: int, number: int) -> None:
+    if pid > 1:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def sweep(token: str, roots: Iterable[int] = ()) -> list[int]:
+    """Kills what bears `token`, and all that descends from it or `roots`. Returns survivors."""
+    deadline, me, roots = time.monotonic() + _SWEEP_DEADLINE_S, os.getpid(), list(roots)
+    frozen: set[int] = set()
+    while True:
+        children = children_by_parent()
+        everyone = {pid for pids in children.values() for pid in pids}
+        marked = {pid for pid in everyone if token and job_of(pid) == token}
+        marked |= frozen & everyone  # a dying process has no environment, but still holds a GPU
+        doomed = {*marked, *descendants([*marked, *roots], children)} - {me}
+        if not doomed or time.monotonic() > deadline:
+            return sorted(doomed)
+        # Nothing is killed until all stand still, so none can fork away or lose its ancestry.
+        fresh = doomed - frozen
+        frozen |= fresh
+        for pid in fresh or doomed:
+            send(pid, signal.SIGSTOP if fresh else signal.SIGKILL)
+        if not fresh:
+            time.sleep(0.01)
+
+
+def prctl(option: int, value: int) -> None:
+    with suppress(ImportError, OSError, AttributeError):  # some builds of Python lack ctypes
+        import ctypes
+
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)

@@ -1,0 +1,164 @@
+"""One rank, as its agent sees it: its pipes, its slot and its processes."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import time
+from contextlib import suppress
+from typing import Any
+
+from rankguard.agent import environment, processes
+from rankguard.agent.activity import Activity, ProcessTable
+from rankguard.agent.channel import Channel
+from rankguard.agent.output import Output
+from rankguard.agent.slot_view import SlotView
+from rankguard.wire import terms
+
+_STILL_AFTER_S = 0.25
+_UNGUARDED_AFTER_S = 1.0
+_LOOK_FOR_GUARD_EVERY_S = 2.0
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "env")
+
+
+class Rank:
+    def __init__(
+        self, spec: dict[str, Any], directory: str, slots: str, channel: Channel,
+        table: ProcessTable,
+    ) -> None:  # fmt: skip
+        self.number: int = spec["guard"]["rank"]
+        self._base = base = os.path.join(directory, str(self.number))
+        self._channel, self._table = channel, table
+        self.roots = [os.path.realpath(environment.workdir(spec)), spec["recipe_dir"]]
+        self.slot = SlotView(os.path.join(slots, f"{self.number}.slot"), self._warn)
+        self.stacks_path = f"{base}.stacks"
+        self.outputs = [
+            Output.from_new_pipe(f"{base}.{name}", channel, self.number, stream)
+            for stream, name in ((1, "out"), (2, "err"), (terms.FATAL_STREAM, "fatal"))
+        ]
+        os.mkfifo(f"{base}.events", 0o600)
+        self.events: int | None = os.open(f"{base}.events", os.O_RDONLY | os.O_NONBLOCK)
+        open(self.stacks_path, "x").close()
+        spec["guard"].update(slot=self.slot.path, files=base)
+        with open(f"{base}.json", "x") as file:
+            json.dump(spec, file)
+        self.shim = self._command = self._guarded = self._claims = 0
+        self._started = self._ended = self._looked_for_guard = 0.0
+        self._exit: dict[str, Any] | None = None
+        self._unguarded = self._wrapped = False
+        self.activity = Activity()
+
+    def _warn(self, message: str) -> None:
+        self._channel.send({"type": "warning", "rank": self.number, "message": message})
+
+    @property
+    def pid(self) -> int:
+        """The process that does the training, as far as is known, or 0."""
+        tree = self.tree(fresh=True)
+        if self._guarded in tree:
+            return self._guarded
+        armed = [pid for pid in tree if processes.handles(pid, terms.GENTLE_SIGNAL)]
+        return next(iter(armed or [pid for pid in tree if _uses_mpi(pid)] or tree), 0)
+
+    def tree(self, fresh: bool = False) -> list[int]:
+        return self._table.below(self.shim, fresh) if self.shim else []
+
+    def read_events(self) -> None:
+        data = os.read(self.events, 4096) if self.events is not None else b""
+        for event in map(json.loads, data.splitlines()):
+            if "shim" in event:
+                self.shim, self._command = event["shim"], event["pid"]
+                self._started = time.monotonic()
+                self.activity.rest()
+            else:
+                self._exited(event)
+        if not data:  # only SIGKILL ends a shim before we let it go
+            self.release()
+            self.shim = 0
+            self._exited({"signal": int(signal.SIGKILL)})
+
+    def _exited(self, how: dict[str, Any]) -> None:
+        if self._exit is None:
+            failed = how.get("code") or how["signal"]
+            last_words = self.outputs[2].tail() or self.outputs[1].tail()
+            self._exit = {**how, "stderr": last_words if failed else ""}
+            self._ended = time.monotonic()
+
+    def release(self) -> None:
+        """Tells the shim to end what is left of the rank, and to exit."""
+        with suppress(OSError):
+            os.unlink(f"{self._base}.json")
+        if self.events is not None:
+            os.close(self.events)
+            self.events = None
+
+    def close(self) -> None:
+        self.release()
+        self.slot.close()
+        for output in self.outputs:
+            output.close()
+
+    def terminate(self) -> None:
+        """SIGTERM to the training process alone: it may need its data workers to finish a step."""
+        tree = self.tree(fresh=True)
+        for pid in [self._guarded] if self._guarded in tree else tree:
+            processes.send(pid, signal.SIGTERM)
+
+    def report(self, detailed: bool = False) -> dict[str, Any]:
+        if not self._started:
+            return {"rank": self.number}
+        report = self.slot.read(0 if detailed else _STILL_AFTER_S)
+        report.update(rank=self.number, started=True)
+        now = time.monotonic()
+        printed = max(self._started, *(output.last_heard for output in self.outputs))
+        if self.slot.claims != self._claims:
+            self._claims, self._guarded = self.slot.claims, self.slot.owner()
+            self._wrapped = self._guarded not in (0, self._command)
+        if not self._claims:
+            report.update(stage_s=round(now - self._started, 3), idle_s=round(now - printed, 3))
+            report["unguarded"] = self._is_unguarded(report["armed"], now)
+        elif self._wrapped:
+            report["wrapped"] = True
+        if self._exit is not None:
+            report["exit"] = {**self._exit, "age_s": round(now - self._ended, 3)}
+        if self._claims and report["idle_s"] < _STILL_AFTER_S and not (detailed or self._exit):
+            self.activity.rest()
+        else:
+            report.update(self._look_closer(printed))
+        return report
+
+    def _look_closer(self, printed: float) -> dict[str, Any]:
+        if self.activity.is_due():
+            self.activity.sample(self.tree(), self._guarded, self.slot.library_threads)
+        # The lock goes late in Python's shutdown; the process itself may linger in MPI_Finalize.
+        found = processes.stat(self._guarded or self._command)
+        alive = found is not None and found.alive and bool(self._guarded or not self._claims)
+        return {
+            "quiet_s": round(time.monotonic() - max(printed, self.activity.last_active), 3),
+            "state": found.state.upper() if found and alive else "",
+            "gone": bool(self._claims) and not alive and not self.slot.owner(),
+        }
+
+    def _is_unguarded(self, armed: bool, now: float) -> bool:
+        """Decided by evidence, not by time alone: a shell script may take long to reach Python."""
+        if self._exit is not None:
+            return self._unguarded or not armed
+        settled = now - self._started > _UNGUARDED_AFTER_S
+        if settled and now - self._looked_for_guard > _LOOK_FOR_GUARD_EVERY_S:
+            self._looked_for_guard = now
+            command = processes.stat(self._command)
+            plain = not armed and command is not None and not _may_reach_python(command)
+            self._unguarded = plain or any(
+                not processes.handles(pid, terms.GENTLE_SIGNAL) and _uses_mpi(pid)
+                for pid in self.tree()
+            )
+        return self._unguarded
+
+
+def _may_reach_python(command: processes.Stat) -> bool:
+    return command.name in _SHELLS or command.name.endswith(".sh") or command.state in "RD"
+
+
+def _uses_mpi(pid: int) -> bool:
+    return b"/libmpi" in processes.read(f"/proc/{pid}/maps")

@@ -1,0 +1,58 @@
+"""Runs the host's programs, with a deadline."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Any, NamedTuple, Sequence
+
+_running: set[int] = set()
+
+
+class Ran(NamedTuple):
+    status: int | None  # None if it did not finish in time
+    out: str
+    err: str
+
+
+def find(name: str, hint: str = "") -> str | None:
+    places = [os.path.dirname(sys.executable), hint, os.environ.get("PATH", os.defpath)]
+    return shutil.which(name, path=":".join(filter(None, places)))
+
+
+def _kill_group(pid: int) -> None:
+    with suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def run(argv: Sequence[str], timeout_s: float, **options: Any) -> Ran:
+    try:
+        process = subprocess.Popen(
+            argv,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+            **options,
+        )
+    except OSError as error:
+        return Ran(127, "", f"{argv[0]}: {error.strerror}")
+    _running.add(process.pid)
+    try:
+        out, err = process.communicate(timeout=timeout_s)
+        return Ran(process.returncode, out.decode(errors="replace"), err.decode(errors="replace"))
+    except subprocess.TimeoutExpired:
+        # No wait: a program stuck in a driver may not die.
+        _kill_group(process.pid)
+        return Ran(None, "", "")
+    finally:
+        _running.discard(process.pid)
+
+
+def kill_running() -> None:
+    for pid in list(_running):
+        _kill_group(pid)

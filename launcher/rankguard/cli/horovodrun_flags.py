@@ -1,0 +1,64 @@
+"""horovodrun's flags, as job keys. `docs/migrating.md` lists them for users."""
+
+from __future__ import annotations
+
+_HOROVOD_VALUES = (
+    "fusion-threshold-mb", "cycle-time-ms", "cache-capacity", "autotune-log-file",
+    "autotune-warmup-samples", "autotune-steps-per-sample", "autotune-bayes-opt-max-samples",
+    "autotune-gaussian-process-noise", "timeline-filename", "num-nccl-streams", "thread-affinity",
+    "log-level",
+)  # fmt: skip
+_HOROVOD_SWITCHES = (
+    "hierarchical-allreduce", "hierarchical-allgather", "torus-allreduce", "autotune",
+    "timeline-mark-cycles", "mpi-threads-disable", "log-hide-timestamp",
+)  # fmt: skip
+
+# Flags that take a value, and the key that it goes to.
+VALUES = {
+    "-p": "ssh.port",
+    "--ssh-port": "ssh.port",
+    "-i": "ssh.identity_file",
+    "--ssh-identity-file": "ssh.identity_file",
+    "--network-interface": "network.interface",
+    "--network-interfaces": "network.interface",
+    "--start-timeout": "timeouts.start",
+    "--stall-check-shutdown-time-seconds": "timeouts.collective",
+    "--gloo-timeout-seconds": "timeouts.collective",
+    "--mpi-args": "mpi_args",
+    "--binding-args": "mpi_args",
+    **{f"--{name}": f"horovod.{name.replace('-', '_')}" for name in _HOROVOD_VALUES},
+}
+# Flags without a value, and the key and value that they stand for. None: always so in rankguard.
+SWITCHES: dict[str, tuple[str, str] | None] = {
+    "--gloo": ("horovod.controller", "gloo"),
+    "--mpi": ("horovod.controller", "mpi"),
+    "--tcp": ("env.NCCL_IB_DISABLE", "1"),
+    "--log-with-timestamp": ("horovod.log_hide_timestamp", "false"),
+    "--log-without-timestamp": ("horovod.log_hide_timestamp", "true"),
+    "--disable-cache": None,
+    "--stall-check": None,
+    "--no-stall-check": ("timeouts.collective", "off"),
+    **{
+        f"--{prefix}{name}": (f"horovod.{name.replace('-', '_')}", value)
+        for name in _HOROVOD_SWITCHES
+        for prefix, value in (("", "true"), ("no-", "false"))
+    },
+}
+_ELASTIC = "Elastic training is not supported. Use restart.max and restart.spares."
+REFUSED = {
+    **dict.fromkeys(
+        ("--min-np", "--min-num-proc", "--max-np", "--max-num-proc", "--slots-per-host",
+         "--elastic-timeout", "--reset-limit", "--blacklist-cooldown-range",
+         "--host-discovery-script"),
+        _ELASTIC,
+    ),
+    "--config-file": "Move its settings to the horovod section of a job file.",
+    "--output-filename": "Use --run-dir: it holds a log for each rank.",
+    "--stall-check-warning-time-seconds": "The time of a warning follows from the job's own pace.",
+    "--jsrun": "The launchers are mpirun, horovodrun and srun.",
+    **dict.fromkeys(("-cb", "--check-build"), "Use `rankguard check`."),
+    **dict.fromkeys(
+        ("-prefix-timestamp", "--prefix-output-with-timestamp"),
+        "Pipe the output through a program such as `ts`.",
+    ),
+}  # fmt: skip

@@ -1,0 +1,53 @@
+"""The `rankguard` command, and the one place where errors become messages."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import click
+
+from rankguard import __version__
+from rankguard.cli import check, operate, plan, recipes, run
+from rankguard.cli.text import printable
+
+BAD_INPUT = 2
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="rankguard")
+def rankguard() -> None:
+    """Launch Horovod and MPI training jobs, and do not let them hang in silence.
+
+    \b
+    Exit status: 0 done; 1 the job failed; 2 bad arguments or files; 3 a check failed;
+    4 a safeguard stopped the job; 130 or 143 interrupted.
+    """
+
+
+for _command in (run.run, plan.plan, check.check, recipes.recipes, *operate.COMMANDS):
+    rankguard.add_command(_command)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        status = rankguard.main(prog_name="rankguard", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        status = BAD_INPUT
+    except (click.Abort, KeyboardInterrupt):
+        status = 130
+    except BrokenPipeError:
+        os._exit(0)
+    except Exception as error:
+        from rankguard.job.errors import JobError
+        from rankguard.runs.directory import RunError
+
+        if not isinstance(error, JobError | RunError | OSError):
+            raise
+        click.echo(f"rankguard: {printable(str(error))}", err=True)
+        status = BAD_INPUT
+    sys.exit(status or 0)

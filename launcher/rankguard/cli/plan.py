@@ -1,0 +1,102 @@
+"""`rankguard plan`."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from rankguard.cli.job_arguments import JobArguments, JobCommand
+from rankguard.cli.text import printable, table
+
+if TYPE_CHECKING:
+    from rankguard.job.load import LoadedJob
+    from rankguard.plan.model import Launch, Programs
+
+_MOST_ROWS = 64
+
+
+@click.command(cls=JobCommand, short_help="Show what `run` would start, and start nothing.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--sbatch", is_flag=True, help="Print a Slurm batch script that runs the job.")
+@click.option("--run-dir", hidden=True)
+@click.option("--detach", "--verbose", "_run_only", is_flag=True, hidden=True)
+def plan(
+    arguments: JobArguments, as_json: bool, sbatch: bool, run_dir: str | None, _run_only: bool
+) -> None:
+    """Show each rank's host and the launcher's command. Starts nothing, and contacts no host."""
+    from dataclasses import asdict
+
+    from rankguard.job.describe import shown_env
+    from rankguard.plan import launchers, tensorflow
+    from rankguard.plan.preview import preview
+
+    loaded = arguments.load()
+    if sbatch:
+        click.echo(_batch_script(arguments, loaded, run_dir), nl=False)
+        return
+    launch, job = preview(loaded, _programs(loaded)), loaded.job
+    argv = launchers.build(launch).argv
+    ranks: list[dict[str, Any]] = [asdict(placement) for placement in launch.placements]
+    if job.tensorflow:
+        for rank, (role, _) in zip(
+            ranks, tensorflow.roles(job.tensorflow, len(ranks)), strict=False
+        ):
+            rank["role"] = role
+    if as_json:
+        click.echo(json.dumps({"argv": argv, "command": job.command, "ranks": ranks}))
+        return
+    lines = [_placement_table(launch, ranks), "", shlex.join(argv), ""]
+    lines.append(f"On each rank, the shim runs this in {job.workdir}:")
+    variables = [f"{name}={shlex.quote(value)}" for name, value in shown_env(job.env).items()]
+    lines.append("  " + " ".join([*variables, shlex.join(job.command)]))
+    lines.append("RUN, and any INTERFACE, ADDRESS or `slots: auto`, are settled at launch.")
+    click.echo(printable("\n".join(lines)))
+
+
+def _programs(loaded: LoadedJob) -> Programs:
+    from rankguard.plan.detect import MissingLauncherError, detect
+    from rankguard.plan.model import Programs
+
+    try:
+        return detect(loaded)
+    except MissingLauncherError as error:
+        click.echo(printable(f"rankguard: {error} This plan assumes Open MPI 5."), err=True)
+        return Programs("openmpi5")
+
+
+def _placement_table(launch: Launch, ranks: list[dict[str, Any]]) -> str:
+    from rankguard.wire.ranges import fold
+
+    rows: dict[tuple[str, str], list[int]] = {}
+    for rank in ranks:
+        rows.setdefault((rank["host"], rank.get("role", "")), []).append(rank["rank"])
+    shown = [(fold(numbers), *key) for key, numbers in list(rows.items())[:_MOST_ROWS]]
+    more = f"\nand {len(rows) - len(shown)} more (see --json)" if len(rows) > len(shown) else ""
+    return table([("ranks", "host", "role" if launch.job.tensorflow else ""), *shown]) + more
+
+
+def _batch_script(arguments: JobArguments, loaded: LoadedJob, run_dir: str | None) -> str:
+    from rankguard.plan.model import Programs
+    from rankguard.plan.preview import preview
+    from rankguard.plan.slurm import batch_script
+
+    if loaded.job.horovod.controller == "gloo" or loaded.spares:
+        raise click.UsageError("--sbatch cannot be used with Gloo or with restart.spares.")
+    argv = [sys.executable, "-m", "rankguard", "run", *filter(None, [arguments.source])]
+    for flag, key, value in arguments.settings:
+        if key not in ("hosts", "hostfile"):
+            argv += ["--set", f"{key}={value}" if key else value]
+        if flag == "--set" and value.startswith("env."):
+            raise click.UsageError("--sbatch would print that variable. Export it before sbatch.")
+    # Emptied, so that the hosts come from the allocation.
+    argv += ["--set", "launcher=srun", "--set", "hosts=", "--set", "hostfile="]
+    if loaded.job.python is None and not loaded.job.setup:
+        argv += ["--set", f"python={loaded.default_python}"]
+    argv += ["--run-dir", run_dir] if run_dir else []
+    argv += ["--", *arguments.command] if arguments.command else []
+    return batch_script(loaded, preview(loaded, Programs("")).placements, os.getcwd(), argv)

@@ -1,0 +1,97 @@
+"""`rankguard run`: starts the supervisor, and shows what it says."""
+
+from __future__ import annotations
+
+import binascii
+import os
+import shlex
+import threading
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import click
+
+from rankguard.cli.job_arguments import JobArguments, JobCommand
+from rankguard.cli.text import printable
+
+if TYPE_CHECKING:
+    from rankguard.runs.directory import RunDirectory
+    from rankguard.supervisor.process import Supervisor
+
+_LAST_WORDS_S = 2
+
+
+@click.command(cls=JobCommand, short_help="Launch a job and supervise it.")
+@click.option("--run-dir", metavar="DIR", help="Where to keep logs and results. New or empty.")
+@click.option(
+    "--detach", is_flag=True, help="Return once the job is launched, and leave it running."
+)
+@click.option("--verbose", is_flag=True, help="Print the launcher's command line.")
+def run(arguments: JobArguments, run_dir: str | None, detach: bool, verbose: bool) -> int:
+    """Launch a job, and supervise it until it ends.
+
+    \b
+    rankguard run job.yaml
+    rankguard run -np 4 -H a:2,b:2 python train.py
+    rankguard run recipe:keras-digits
+    """
+    from rankguard.runs import registry
+    from rankguard.supervisor.process import spawn
+
+    loaded = arguments.load()
+    directory = registry.create(loaded.name, run_dir, loaded.job.timeouts.grace)
+
+    def pass_on(supervisor: Supervisor, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(supervisor.pid, number)
+        threading.Thread(target=_leave_when_done, args=(directory,), daemon=True).start()
+
+    return _follow(spawn(loaded, directory, pass_on), directory, detach, verbose)
+
+
+def _leave_when_done(directory: RunDirectory) -> None:
+    """After a signal, a terminal that is not being read must not keep this process."""
+    while (result := directory.read("result.json")) is None:
+        time.sleep(0.2)
+    time.sleep(_LAST_WORDS_S)
+    os._exit(result["exit_status"])
+
+
+def _follow(supervisor: Supervisor, directory: RunDirectory, detach: bool, verbose: bool) -> int:
+    from rankguard.cli.live_output import LiveOutput
+    from rankguard.cli.verdicts import event_text
+    from rankguard.wire.messages import decode
+
+    output = LiveOutput()
+
+    def say(text: str, stream: int = 2) -> None:
+        output.write(stream, f"{printable(text)}\n".encode(errors="backslashreplace"))
+
+    with open(supervisor.feed, "rb") as feed:
+        for message in map(decode, (line for line in feed if line.endswith(b"\n"))):
+            kind = message["type"]
+            if kind == "logged":
+                rank = message["rank"]
+                output.show_log(
+                    rank, message["stream"], directory.log(rank), message["start"], message["end"]
+                )
+            elif kind == "unlogged":
+                output.show(
+                    message["rank"], message["stream"], binascii.a2b_base64(message["data"])
+                )
+            elif kind == "exit":
+                os.waitpid(supervisor.pid, 0)
+                return int(message["status"])
+            else:
+                say(event_text(message))
+            if kind == "launch" and verbose:
+                say(shlex.join(message["argv"]))
+            if kind == "launch" and detach:
+                supervisor.detach()
+                say(message["run"], stream=1)
+                return 0
+    details = directory.path / "internal-error.txt"
+    why = f"failed; please report {details}" if details.exists() else "was killed"
+    say(f"rankguard: the supervisor {why}. The agents are ending the job.")
+    return 1

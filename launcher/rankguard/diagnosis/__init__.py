@@ -1,0 +1,4 @@
+"""From a snapshot of a job to a verdict on it. Pure: even the time is in the snapshot.
+
+`diagnose.RULES` is in order of precedence, so that a cause is found before its effects.
+"""

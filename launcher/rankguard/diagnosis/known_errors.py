@@ -1,0 +1,82 @@
+"""Error messages whose cause and remedy are known. The first match wins."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+
+class KnownError(NamedTuple):
+    pattern: str
+    cause: str
+    remedy: str
+    from_peer: bool = False  # the error of a victim: some other rank failed first
+
+
+KNOWN_ERRORS = (
+    KnownError(
+        r"ThenRnn(Forward|Backward)",
+        "cuDNN's RNN kernel failed. It tends to do so on one particular batch shape.",
+        "Set TF_CUDNN_RESET_RND_GEN_STATE=1 in env, and use TensorFlow 1.15.4 or later.",
+    ),
+    KnownError(
+        r"CUDNN_STATUS_BAD_PARAM",
+        "cuDNN refused its input, most often an empty batch or a sequence of length 0.",
+        "Give every replica at least one example (rankguard.shard does), and drop or pad empty "
+        "sequences.",
+    ),
+    KnownError(
+        r"RecvAsync is cancelled",
+        "A replica's part of the step failed, most often because it got no examples.",
+        "Pad the last batch so that no replica is empty, as rankguard.shard does.",
+    ),
+    KnownError(
+        r"OOM when allocating|CUDA(_ERROR_OUT_OF_MEMORY| out of memory)|\bMemoryError\b"
+        r"|ResourceExhaustedError|std::bad_alloc",
+        "An allocation was refused.",
+        "Lower the batch size, and check that no two ranks share a GPU (pin_gpus: true).",
+    ),
+    KnownError(
+        r"Horovod has been shut down",
+        "Another rank ended, and Horovod with it.",
+        "Look for the rank that ended first.",
+        from_peer=True,
+    ),
+    KnownError(
+        r"ncclRemoteError|NCCL.*remote process exited",
+        "NCCL lost a peer.",
+        "Look for the rank that ended first, then at the network.",
+        from_peer=True,
+    ),
+    KnownError(
+        r"nccl\w* failed|nccl(System|Internal|UnhandledCuda|InvalidUsage)Error|NCCL (error|WARN)",
+        "NCCL failed: usually the network interface, shared memory or a GPU.",
+        "Run `rankguard check`, and set NCCL_DEBUG=INFO in env to see what NCCL tried.",
+    ),
+    KnownError(
+        r"Mismatched (\w+ )?(tensor shapes|data types|collective operations|MPI operations)",
+        "The ranks gave Horovod tensors of one name but different shapes, types or operations.",
+        "Build the same model, and call the same collectives in the same order, on every rank.",
+    ),
+    KnownError(
+        r"gloo/transport|Connection (closed|reset) by peer|MPI_ERR_PROC_\w+|Socket closed"
+        r"|Collective ops is aborted|[Cc]oordination ?[Ss]ervice|failed to connect to all addresses",
+        "The connection to another rank broke.",
+        "Look for the rank that ended first, then run `rankguard check`.",
+        from_peer=True,
+    ),
+    KnownError(
+        r"ModuleNotFoundError|ImportError",
+        "The job's Python lacks a package there.",
+        "Install it on that host, or set python. `rankguard check` compares the hosts.",
+    ),
+    KnownError(
+        r"No space left on device|Disk quota exceeded",
+        "A disk is full.",
+        "Free some space, or lower checkpoint.keep.",
+    ),
+)
+
+
+def recognize(text: str) -> KnownError | None:
+    return next((known for known in KNOWN_ERRORS if re.search(known.pattern, text)), None)

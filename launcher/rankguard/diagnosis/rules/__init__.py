@@ -1,0 +1,1 @@
+"""Each rule takes a snapshot, and gives a verdict or None."""

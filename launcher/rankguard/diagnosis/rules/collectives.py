@@ -1,0 +1,145 @@
+"""Waits that provably cannot end, and so need no timeout."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from rankguard.diagnosis.rules.failures import early_exit, ended_for_us
+from rankguard.diagnosis.snapshot import Snapshot, has_left, is_waiting
+from rankguard.diagnosis.verdict import Verdict, blame
+from rankguard.diagnosis.waits import Wait, entered, waits
+from rankguard.wire import terms
+from rankguard.wire.ranges import ranks_text
+from rankguard.wire.report import Call, RankReport
+
+# Longer than reports lag, so that ranks seen blocked were blocked at the same time.
+_SETTLED_S = 0.8
+
+
+def left_early(snapshot: Snapshot) -> Verdict | None:
+    gone = {r.rank: r for r in snapshot.ranks if has_left(r) and not ended_for_us(r)}
+    if not gone or not snapshot.is_current:
+        return None
+    joining = [r.rank for r in snapshot.ranks if r.stage == terms.JOINING and r.rank not in gone]
+    never_joined = [rank for rank in gone.values() if not (rank.stage or rank.unguarded)]
+    if joining and never_joined and snapshot.ranks[joining[0]].stage_s > _SETTLED_S:
+        return early_exit(snapshot, never_joined, f"{ranks_text(joining)} waited for it to join")
+    for wait in waits(snapshot):
+        left = [gone[m] for m in wait.members if m in gone and _needs(snapshot, wait, gone[m])]
+        if left and wait.call.age_s > _SETTLED_S:
+            waited = f"{ranks_text(wait.ranks)} waited for it in {wait.call.operation}"
+            return early_exit(snapshot, left, f"{waited} at {wait.call.where}")
+    return None
+
+
+def _needs(snapshot: Snapshot, wait: Wait, leaver: RankReport) -> bool:
+    if wait.call.kind == terms.MPI:
+        return entered(leaver, wait.call) is False
+    waiter = snapshot.ranks[wait.ranks[0]]
+    # A graph goes on computing after its collectives, so the leaver may have done its part.
+    behind = leaver.step <= waiter.step and waiter.quiet_s > _SETTLED_S
+    return behind and (wait.call.certain or wait.call.kind == terms.STRATEGY)
+
+
+def mismatch(snapshot: Snapshot) -> Verdict | None:
+    if not snapshot.is_current:
+        return None
+    for wait in waits(snapshot):
+        members = [snapshot.ranks[member] for member in wait.members]
+        if wait.call.age_s <= _SETTLED_S or any(rank.threaded for rank in members):
+            continue
+        if wait.call.kind == terms.MPI:
+            verdict = _by_sequence(snapshot, wait, members)
+        else:
+            verdict = _by_name(snapshot, wait, members)
+        if verdict is not None:
+            return verdict
+    return None
+
+
+def _signature(call: Call) -> Hashable:
+    """Calls that match in practice compare equal: Gather with Gatherv, Dup with Clone."""
+    name = call.operation.removeprefix("comm.").replace("barrier", "Barrier")
+    return name.replace("Clone", "Dup").replace("_with_info", "").rstrip("vw"), call.root
+
+
+def _by_sequence(snapshot: Snapshot, wait: Wait, members: list[RankReport]) -> Verdict | None:
+    point = (wait.call.group, wait.call.seq)
+    calls: dict[int, Call] = {}
+    for rank in members:
+        # A rank may have got through its wrong call, as the root of a broadcast does.
+        own = [call for call in rank.recent if (call.group, call.seq) == point]
+        blocked = rank.call is not None and is_waiting(rank) and rank.call.age_s > _SETTLED_S
+        if own and (blocked or has_left(rank)):
+            calls[rank.rank] = own[-1]
+    sides = _sides({rank: _signature(call) for rank, call in calls.items()})
+    # The barrier has a communicator of its own, so it may cross a call that does not block.
+    crossed = any(not call.operation.startswith("comm.") for call in calls.values())
+    all_here = len(calls) == len(members) and all(call.open for call in calls.values())
+    if len(sides) < 2 or (crossed and not all_here):
+        return None
+    advice = "Every rank must call the same collectives in the same order. Look for a branch on "
+    return _verdict(snapshot, sides, calls, advice + "the rank, or on data that differs by rank.")
+
+
+def _by_name(snapshot: Snapshot, wait: Wait, members: list[RankReport]) -> Verdict | None:
+    calls: dict[int, Call] = {}
+    for rank in members:
+        call = rank.call
+        if call is not None and call.kind == terms.JOIN:
+            continue
+        if call is None or call.group != wait.call.group or not call.certain:
+            return None
+        # A graph may still be computing. The barrier polls, so it is never quiet.
+        still_s = call.age_s if call.operation == terms.BARRIER else min(call.age_s, rank.quiet_s)
+        if still_s <= _SETTLED_S:
+            return None
+        calls[rank.rank] = call
+    sides = _sides({rank: call.names for rank, call in calls.items()})
+    names = [calls[side[0]].names for side in sides[:8]]
+    if all(_can_match(one, other) for one in names for other in names):
+        return None
+    advice = "Every rank must call the same collectives. Look for a branch on the rank."
+    if len({call.operation for call in calls.values()}) == 1:
+        advice = (
+            "Horovod matches tensors by name, and theirs differ. Keras numbers layers as it makes "
+            "them, so build the same models on every rank, or call keras.backend.clear_session()."
+        )
+    return _verdict(snapshot, sides, calls, advice)
+
+
+def _can_match(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
+    """A name is `family/tensor`, and `*` stands for any tensor."""
+
+    def any_of(names: tuple[str, ...]) -> set[str]:
+        return {*names, *(f"{name.partition('/')[0]}/*" for name in names)}
+
+    return bool(any_of(one).intersection(other) or any_of(other).intersection(one))
+
+
+def _sides(keys: dict[int, Hashable]) -> list[list[int]]:
+    """Ranks by key, the largest side last. In a tie, the side with the lowest rank is the norm."""
+    alike: dict[Hashable, list[int]] = {}
+    for rank, key in keys.items():
+        alike.setdefault(key, []).append(rank)
+    return sorted(alike.values(), key=lambda side: (len(side), -side[0]))
+
+
+def _verdict(
+    snapshot: Snapshot, sides: list[list[int]], calls: dict[int, Call], advice: str
+) -> Verdict:
+    def describe(side: list[int]) -> str:
+        call = calls[side[0]]
+        root = f" with root {call.root}" if call.root >= 0 else ""
+        return f"{ranks_text(side)} called {call.operation}{root} at {call.where}"
+
+    odd = [rank for side in sides[:-1] for rank in side]
+    summary = (
+        f"The ranks are in collectives that cannot match: {'; '.join(map(describe, sides[-4:]))}."
+    )
+    if len(sides[-1]) == len(sides[-2]):
+        summary += " Neither side is a majority, so either may be wrong."
+    if any(snapshot.ranks[rank].stop_training for rank in calls):
+        stopped = [rank for rank in calls if snapshot.ranks[rank].stop_training]
+        advice = f"A Keras callback set stop_training on {ranks_text(stopped)} alone. {advice}"
+    return blame(snapshot, "collective_mismatch", odd, summary, advice, where=calls[min(odd)].where)

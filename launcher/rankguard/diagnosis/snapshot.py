@@ -1,0 +1,74 @@
+"""All that is known of a job at one moment."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from rankguard.wire import terms
+from rankguard.wire.report import Evidence, Exit, RankReport
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Seconds. None is `auto`, and infinity is `off`."""
+
+    start: float | None = None
+    step: float | None = None
+    collective: float | None = None
+    exit: float | None = None
+    phases: Mapping[str, float | None] = field(default_factory=dict)
+    checkpoint_every: float | None = None
+    # Tests shrink these, to reach `auto` without waiting.
+    auto_warn: float = 30.0
+    auto_stop: float = 600.0
+
+
+@dataclass(frozen=True)
+class HostState:
+    report_age_s: float = 0.0
+    silent: bool = False
+    lost: str = ""  # why, if it is
+    strays: tuple[int, ...] = ()  # ranks that started here against the plan
+    checkpoint_age_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    ranks: tuple[RankReport, ...]  # by rank
+    host_of: tuple[str, ...]
+    hosts: Mapping[str, HostState]
+    limits: Limits = Limits()
+    elapsed_s: float = 0.0
+    unsheltered_s: float = float("inf")  # since deadlines were last held for an outage or a phase
+    longest_gap_s: float = 0.0
+    launcher: Exit | None = None
+    has_servers: bool = False  # then the job is done when rank 0 is
+    evidence: Mapping[int, Evidence] = field(default_factory=dict)
+
+    @property
+    def is_current(self) -> bool:
+        return not any(host.silent for host in self.hosts.values())
+
+    def age_now(self, rank: int, age_s: float) -> float:
+        """An age from a rank's report, comparable with those from other hosts."""
+        return age_s + self.hosts[self.host_of[rank]].report_age_s
+
+
+def has_left(rank: RankReport) -> bool:
+    """It will take part in no more collectives."""
+    return rank.exit is not None or rank.gone or rank.stage == terms.LEFT
+
+
+def is_finishing(rank: RankReport) -> bool:
+    return has_left(rank) or rank.stage == terms.RETURNED
+
+
+def is_stopped(rank: RankReport) -> bool:
+    return rank.state == "T"
+
+
+def is_waiting(rank: RankReport) -> bool:
+    """It is in a collective, and in a state to take part."""
+    in_one = rank.call is not None and rank.call.kind in terms.COLLECTIVE_KINDS
+    return in_one and not (is_stopped(rank) or has_left(rank))

@@ -1,0 +1,109 @@
+"""Where each rank is, with equal answers merged."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rankguard.wire import terms
+from rankguard.wire.report import Evidence, Frame, RankReport, Thread
+
+BUSY_PERCENT = 20
+
+
+@dataclass(frozen=True)
+class Position:
+    ranks: tuple[int, ...]
+    where: str
+    function: str
+    source: str
+    condition: str
+
+
+@dataclass(frozen=True)
+class MergedStack:
+    ranks: tuple[int, ...]
+    threads: tuple[str, ...]
+    frames: tuple[Frame, ...]
+
+
+def innermost_own(thread: Thread) -> Frame | None:
+    return next((frame for frame in thread.frames if frame.own), None)
+
+
+def helper_frame(evidence: Evidence | None) -> Frame | None:
+    """Where a thread other than the main one is in the user's code, such as a data generator."""
+    helpers = [thread for thread in evidence.threads if not thread.main] if evidence else []
+    return next(filter(None, map(innermost_own, helpers)), None)
+
+
+def own_frame(evidence: Evidence | None) -> Frame | None:
+    main = [thread for thread in evidence.threads if thread.main] if evidence else []
+    return next(filter(None, map(innermost_own, main)), None) or helper_frame(evidence)
+
+
+def place(frame: Frame) -> str:
+    return f"{frame.file}:{frame.line}"
+
+
+def own_line(rank: RankReport, evidence: Evidence | None) -> str:
+    frame = own_frame(evidence)
+    if frame is not None:
+        return place(frame)
+    return rank.call.where if rank.call else rank.left_where
+
+
+def condition(rank: RankReport, evidence: Evidence | None) -> str:
+    if not rank.started:
+        return "not started"
+    if rank.exit is not None or rank.gone:
+        return "ended"
+    if rank.state == "T":
+        return "stopped"
+    if rank.failure is not None:
+        return "failed"
+    if rank.call is not None:
+        return f"in {rank.call.operation}"
+    if rank.serving:
+        return "serving"
+    if rank.stage in (terms.JOINING, terms.RETURNED, terms.LEFT):
+        return "joining the world" if rank.stage == terms.JOINING else "exiting"
+    if rank.state == "D":
+        return "waiting for storage"
+    if evidence is None:
+        return "running" if rank.stage else "unguarded" if rank.unguarded else "starting"
+    return "using CPU" if evidence.cpu_percent >= BUSY_PERCENT else "asleep"
+
+
+def positions(
+    ranks: Sequence[RankReport], evidence: Mapping[int, Evidence], first: Sequence[int] = ()
+) -> tuple[Position, ...]:
+    """The rows of `first` lead, then the rarest."""
+    alike: dict[tuple[str, str, str, str], list[int]] = {}
+    for rank in ranks:
+        found = evidence.get(rank.rank)
+        frame = own_frame(found) or Frame()
+        where = rank.failure.where if rank.failure else own_line(rank, found)
+        if where != place(frame):
+            frame = Frame()
+        key = (where, frame.function, frame.source, condition(rank, found))
+        alike.setdefault(key, []).append(rank.rank)
+    leading = set(first)
+    rows = [Position(tuple(numbers), *key) for key, numbers in alike.items()]
+    return tuple(sorted(rows, key=lambda row: (leading.isdisjoint(row.ranks), len(row.ranks))))
+
+
+def merge(evidence: Mapping[int, Evidence]) -> list[MergedStack]:
+    """Main threads first, and among them the rarest stack: that is where to look."""
+    alike: dict[tuple[bool, tuple[Frame, ...]], tuple[set[int], set[str]]] = {}
+    for number, found in evidence.items():
+        for thread in found.threads:
+            if thread.frames:
+                ranks, names = alike.setdefault((not thread.main, thread.frames), (set(), set()))
+                ranks.add(number)
+                names.add("main" if thread.main else thread.name or "unnamed")
+    ordered = sorted(alike.items(), key=lambda item: (item[0][0], len(item[1][0]), min(item[1][0])))
+    return [
+        MergedStack(tuple(sorted(ranks)), tuple(sorted(names)[:4]), frames)
+        for (_, frames), (ranks, names) in ordered
+    ]

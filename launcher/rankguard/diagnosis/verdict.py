@@ -1,0 +1,75 @@
+"""What is wrong with a job, or that nothing is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rankguard.diagnosis.snapshot import Snapshot
+from rankguard.diagnosis.stacks import Position, own_line
+from rankguard.wire.ranges import ranks_text
+
+EXIT_STATUS = {"ok": 0, "crash": 1, "killed": 1, "preflight": 3}
+STOPPED_BY_SAFEGUARD = 4
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: str
+    summary: str
+    advice: str = ""
+    ranks: tuple[int, ...] = ()
+    hosts: tuple[str, ...] = ()
+    step: int | None = None
+    epoch: int | None = None
+    batch: int | None = None
+    shapes: str | None = None
+    where: str | None = None
+    traceback: str | None = None
+    positions: tuple[Position, ...] = ()
+
+    @property
+    def exit_status(self) -> int:
+        return EXIT_STATUS.get(self.kind, STOPPED_BY_SAFEGUARD)
+
+
+def blame(
+    snapshot: Snapshot, kind: str, ranks: Iterable[int], summary: str, advice: str, **known: Any
+) -> Verdict:
+    """Fills in the hosts, the step and the line from what is known of the first of `ranks`."""
+    blamed = tuple(sorted(set(ranks)))
+    hosts = tuple(dict.fromkeys(snapshot.host_of[rank] for rank in blamed))
+    verdict = Verdict(kind, summary, advice, blamed, hosts)
+    if blamed:
+        first = snapshot.ranks[blamed[0]]
+        verdict = replace(
+            verdict,
+            step=first.step if first.stage else None,
+            epoch=first.epoch if first.stage and first.epoch >= 0 else None,
+            batch=first.batch if first.stage and first.batch >= 0 else None,
+            shapes=first.shapes or None,
+            where=own_line(first, snapshot.evidence.get(first.rank)) or None,
+        )
+    return replace(verdict, **{key: value for key, value in known.items() if value != ""})
+
+
+def who(snapshot: Snapshot, ranks: Iterable[int]) -> str:
+    """`rank 1 on n2`."""
+    ranks = sorted(set(ranks))
+    return f"{ranks_text(ranks)} on {hosts_text(snapshot.host_of[rank] for rank in ranks)}"
+
+
+def hosts_text(hosts: Iterable[str]) -> str:
+    names = list(dict.fromkeys(hosts))
+    return ", ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} more hosts"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def seconds(value: float) -> str:
+    if value < 120:
+        return f"{value:.0f} s" if value >= 1 else f"{value:.1f} s"
+    return f"{value / 60:.0f} min" if value < 7200 else f"{value / 3600:.1f} h"

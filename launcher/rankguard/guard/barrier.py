@@ -1,0 +1,97 @@
+"""The step barrier: one small sum that also tells the ranks about each other."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple
+
+from rankguard.guard.faults import halt
+from rankguard.guard.recorder import Group
+from rankguard.guard.transports import OverMpi, Transport
+from rankguard.wire.ranges import ranks_text
+
+_POSITIONS = 1_000_003  # keeps sums of squares far from overflow
+
+
+class StopRequest:
+    """SIGTERM reaches each rank at its own time. The barrier makes that one step for all."""
+
+    received = False
+    agreed = False
+
+
+class Meeting(NamedTuple):
+    everyone: bool  # False once a rank has called hvd.join
+    with_data: int
+
+
+class Barrier:
+    def __init__(self, group: Group, connect: Callable[[], Transport]) -> None:
+        self.group = group
+        self.steps = 0
+        self._connect = connect
+        self._transport: Transport | None = None
+        self._released = False
+        self._release: Any = None
+
+    @property
+    def transport(self) -> Transport:
+        """Collective on first use."""
+        if self._transport is None:
+            self._transport = self._connect()
+        return self._transport
+
+    def due(self, every: int, steps: int = 1) -> bool:
+        before, self.steps = self.steps, self.steps + steps
+        return every > 0 and before // every != self.steps // every
+
+    def meet(self, position: int = 0, has_data: bool = True) -> Meeting:
+        """Waits for the other ranks, and stops the job if they are at another position."""
+        if self._released:
+            return Meeting(False, 0)
+        transport = self.transport
+        mark = position % _POSITIONS
+        present, with_data, stops, marks, squares = transport.total(
+            (1, has_data, StopRequest.received, mark, mark * mark)
+        )
+        if stops:
+            StopRequest.agreed = True
+        if present < transport.size:
+            self._released = isinstance(transport, OverMpi)
+            return Meeting(False, 0)
+        if present * squares != marks * marks:  # zero variance, judged alike on every rank
+            self._stop_at_different_steps(position)
+        return Meeting(True, with_data)
+
+    def gather(self, value: int) -> dict[int, int]:
+        """Each rank's non-negative value, by rank. Ranks that have joined are left out."""
+        if self._released:
+            return {}
+        transport = self.transport
+        values = [0] * transport.size
+        values[transport.index] = value + 1
+        totals = zip(self.group.members, transport.total(values))
+        return {rank: total - 1 for rank, total in totals if total}
+
+    def before_join(self) -> None:
+        """Answers the peers' next meeting as absent, without waiting: they may need us first."""
+        if isinstance(self._transport, OverMpi) and not self._released:
+            self._release = self._transport.post((0, 0, 0, 0, 0))
+
+    def after_join(self) -> None:
+        if self._release is not None and isinstance(self._transport, OverMpi):
+            self._transport.wait(self._release[0])
+        self._release, self._released, self.steps = None, False, 0
+
+    def _stop_at_different_steps(self, position: int) -> None:
+        at: dict[int, list[int]] = {}
+        for rank, theirs in self.gather(position).items():
+            at.setdefault(theirs, []).append(rank)
+        sides = sorted(at.items(), key=lambda side: (len(side[1]), -side[1][0]))
+        where = "; ".join(f"{ranks_text(ranks)} at {step}" for step, ranks in sides[:6])
+        halt(
+            "collective_mismatch",
+            f"The ranks reached the barrier at different steps: {where}.",
+            "A rank skipped a step, left a loop early or resumed from another checkpoint. "
+            "Make every rank take the same path.",
+            [rank for _, ranks in sides[:-1] for rank in ranks],
+        )

@@ -1,0 +1,30 @@
+"""Stops a rank on a fault that the guard has proved."""
+
+from __future__ import annotations
+
+import time
+from typing import Iterable, NoReturn
+
+from rankguard.guard.recorder import recorder
+
+_SUPERVISOR_DEADLINE_S = 60
+
+
+class GuardError(RuntimeError):
+    """The ranks are out of step, or cannot share a checkpoint. Raised without supervision."""
+
+
+def halt(kind: str, message: str, advice: str, ranks: Iterable[int] = ()) -> NoReturn:
+    if recorder.owns_slot:
+        recorder.note(
+            "failure",
+            kind=kind,
+            message=message,
+            advice=advice,
+            where=recorder.site().where,
+            step=recorder.step,
+            ranks=list(ranks),
+        )
+        # The supervisor reports it once and ends the job. Raising would add a traceback a rank.
+        time.sleep(_SUPERVISOR_DEADLINE_S)
+    raise GuardError(f"{message} {advice}")

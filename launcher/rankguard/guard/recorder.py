@@ -1,0 +1,211 @@
+"""Writes a rank's progress to its slot.
+
+`enter`, `leave` and `moved` are on the hot path: no locks, no system calls. Until a process owns
+the slot it writes to private memory, so no caller has to ask whether it is supervised.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import itertools
+import mmap
+import os
+import sys
+import threading
+import zlib
+from threading import get_ident
+from time import monotonic_ns
+from types import FrameType
+from typing import Any, Hashable, Iterable
+
+from rankguard.guard.settings import SETTINGS
+from rankguard.wire import slot
+from rankguard.wire.ranges import fold
+from rankguard.wire.slot import CALL_COUNT, CALL_LEFT, CALL_WORDS, CALLS, MOVED_NS
+from rankguard.wire.sources import is_user_file, short_path
+
+MAX_NAMES = 20_000
+_pack_call = slot.CALL.pack_into
+_pack_group = slot.GROUP.pack_into
+
+
+class Site:
+    """A line of the user's code, and how many collectives it has completed."""
+
+    __slots__ = ("completed", "name", "where")
+
+    def __init__(self, name: int, where: str) -> None:
+        self.name, self.where, self.completed = name, where, 0
+
+
+class Group:
+    """Ranks that issue collectives together. Its id is the same on all of them."""
+
+    __slots__ = ("at", "id", "members", "members_name", "seq")
+
+    def __init__(self, lineage: str, members: Iterable[int]) -> None:
+        self.members = list(members)
+        text = fold(self.members)
+        key = f"{lineage}/{text}".encode()
+        self.id = (zlib.crc32(key) << 30 | zlib.crc32(key[::-1]) >> 2) or 1
+        self.members_name = recorder.name(text)
+        self.at = 8 * (slot.GROUPS + 2 * (self.id % slot.GROUP_COUNT))
+        self.seq = 0
+        _pack_group(recorder.memory, self.at, self.id, 0)
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.owns_slot = False
+        self.counts_steps = False  # else steps are inferred from the busiest call site
+        self._asked = False
+        self._serials = itertools.count(1)
+        self._names: dict[Hashable, tuple[int, Any]] = {}
+        self._sites: dict[tuple[str, int], Site] = {}
+        self._main_thread = threading.main_thread().ident
+        self._lock = threading.RLock()
+        self._use(mmap.mmap(-1, slot.SIZE, flags=mmap.MAP_PRIVATE))
+        os.register_at_fork(after_in_child=self._disown)
+
+    def _use(self, memory: mmap.mmap) -> None:
+        self.memory, self.words = memory, memoryview(memory).cast("q")
+
+    def _disown(self) -> None:
+        self._lock = threading.RLock()
+        self._main_thread = get_ident()
+        if self.owns_slot:
+            self.owns_slot = False
+            self._use(mmap.mmap(-1, slot.SIZE, flags=mmap.MAP_PRIVATE))
+
+    def claim(self) -> bool:
+        """Takes the slot unless another live process has it. True if this call took it."""
+        if self._asked or not SETTINGS.slot:
+            return False
+        self._asked = True
+        try:
+            # Never closed: the lock must last as long as the process. Forks do not inherit it.
+            descriptor = os.open(SETTINGS.slot, os.O_RDWR)
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shared = mmap.mmap(descriptor, slot.SIZE)
+        except (OSError, ValueError):
+            return False
+        kept = 8 * MOVED_NS
+        shared[kept : slot.NOTES_AT] = self.memory[kept : slot.NOTES_AT]
+        early = slot.SlotReader(self.memory).new_notes(self.words[slot.NOTES_END])
+        self._use(shared)
+        self.owns_slot = True
+        self.moved()
+        self.note("claim")
+        for note in early:
+            slot.append_note(shared, self.words, note)
+        return True
+
+    def note(self, topic: str, **fields: Any) -> None:
+        with self._lock:
+            note = {"topic": topic, "ns": monotonic_ns(), **fields}
+            slot.append_note(self.memory, self.words, note)
+
+    def name(self, key: Hashable, value: Any = None) -> int:
+        """A number that stands for `value` (or `key`) in the slot. 0 once the table is full."""
+        known = self._names.get(key)
+        if known is None:
+            with self._lock:
+                if len(self._names) >= MAX_NAMES:
+                    return 0
+                fresh = (len(self._names) + 1, key if value is None else value)
+                known = self._names.setdefault(key, fresh)
+                self.note("name", id=known[0], value=known[1])
+        return known[0]
+
+    def operation(self, label: str, kind: str, **details: Hashable) -> int:
+        key = (label, kind, *details.items())
+        return self.name(key, {"operation": label, "kind": kind, **details})
+
+    def site(self, depth: int = 1) -> Site:
+        """The innermost line of the user's code, from `depth` frames above the caller."""
+        start = frame = sys._getframe(depth + 1)
+        while not is_user_file(frame.f_code.co_filename):
+            if frame.f_back is None:
+                frame = start
+                break
+            frame = frame.f_back
+        key = (frame.f_code.co_filename, frame.f_lineno)
+        site = self._sites.get(key)
+        if site is None:
+            where = place(frame)
+            site = self._sites[key] = Site(self.name(where), where)
+        return site
+
+    def enter(self, group: Group, seq: int, operation: int, site: Site, root: int = -1) -> int:
+        """Records the start of a call. Returns the ticket for `leave`."""
+        words, now, serial = self.words, monotonic_ns(), next(self._serials)
+        at = CALLS + serial % CALL_COUNT * CALL_WORDS
+        _pack_call(
+            self.memory, 8 * at,
+            serial, group.id, seq, operation, site.name, group.members_name, root, now, 0, serial,
+        )  # fmt: skip
+        _pack_group(self.memory, group.at, group.id, group.seq)
+        words[MOVED_NS] = now
+        if get_ident() != self._main_thread:
+            words[slot.THREADED] = 1
+        return serial
+
+    def leave(self, ticket: int, completed_at: Site | None = None, waiting: bool = True) -> None:
+        words = self.words
+        words[MOVED_NS] = now = monotonic_ns()
+        at = CALLS + ticket % CALL_COUNT * CALL_WORDS
+        if words[at] == ticket:  # other threads may have lapped the ring
+            words[at + CALL_LEFT] = now
+            if waiting:
+                words[slot.WAITED_NS] += now - words[at + CALL_LEFT - 1]
+        if completed_at is not None and not self.counts_steps:
+            completed_at.completed = count = completed_at.completed + 1
+            if count > words[slot.STEP]:
+                words[slot.STEP] = count
+                words[slot.WARM] = count > 1
+
+    def moved(self) -> None:
+        self.words[MOVED_NS] = monotonic_ns()
+
+    @property
+    def step(self) -> int:
+        return self.words[slot.STEP]
+
+    def count_steps_from(self, step: int) -> None:
+        self.counts_steps = True
+        self.words[slot.STEP] = step
+        self.words[slot.WARM] = 0
+
+    def start_counting_steps(self) -> None:
+        if not self.counts_steps:
+            self.count_steps_from(0)
+
+    def finish_steps(self, count: int = 1) -> None:
+        self.words[slot.STEP] += count
+        self.words[slot.WARM] = 1
+        self.moved()
+
+    def position(self, epoch: int, batch: int) -> None:
+        # Stored plus one, so that a zeroed slot reads as "not known".
+        self.words[slot.EPOCH], self.words[slot.BATCH] = epoch + 1, batch + 1
+
+    def shapes(self, text: str) -> None:
+        data = text.encode()[: slot.SHAPES_BYTES].ljust(slot.SHAPES_BYTES, b"\0")
+        self.memory[slot.SHAPES_AT : slot.NOTES_AT] = data
+
+    def warn(self, message: str) -> None:
+        """Says something once: through the supervisor, or on stderr without one."""
+        if ("warning", message) in self._names:
+            return
+        self._names["warning", message] = (0, None)
+        if self.owns_slot:
+            self.note("warning", message=message)
+        else:
+            sys.stderr.write(f"rankguard: {message}\n")
+
+
+def place(frame: FrameType, line: int | None = None) -> str:
+    return f"{short_path(frame.f_code.co_filename, SETTINGS.roots)}:{line or frame.f_lineno}"
+
+
+recorder = Recorder()

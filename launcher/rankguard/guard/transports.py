@@ -1,0 +1,164 @@
+"""Ways to sum a few integers over a set of ranks: all the communication that the guard has."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from array import array
+from typing import Any, Callable, Protocol, Sequence
+
+from rankguard.guard.recorder import Group, recorder
+from rankguard.wire import terms
+from rankguard.wire.terms import BARRIER
+
+_SPIN_S = 0.0003
+_LONGEST_NAP_S = 0.005
+_UNSUPERVISED_WARNING_S = 60
+_CREATE_GROUP_TAG = 29_431
+
+
+class Transport(Protocol):
+    index: int
+    size: int
+
+    def total(self, values: Sequence[int]) -> Sequence[int]:
+        """The element-wise sum over all ranks. Blocks until they have all called it."""
+
+
+class Alone:
+    index, size = 0, 1
+
+    def total(self, values: Sequence[int]) -> Sequence[int]:
+        return values
+
+
+class OverMpi:
+    """A non-blocking allreduce on a private communicator."""
+
+    def __init__(self, private: Any, group: Group, kind: str = terms.MPI) -> None:
+        self._mpi = sys.modules["mpi4py.MPI"]
+        self._comm, self._group = private, group
+        self.index, self.size = private.Get_rank(), private.Get_size()
+        details = {"certain": True, "names": ("barrier",)} if kind == terms.HOROVOD else {}
+        self._operation = recorder.operation(BARRIER, kind, **details)
+
+    @classmethod
+    def beside(cls, comm: Any, group: Group) -> OverMpi:
+        mpi = sys.modules["mpi4py.MPI"]
+        private = _recorded(group, lambda: mpi.Intracomm.Dup(mpi.Intracomm(comm)))
+        return cls(private, group)
+
+    @classmethod
+    def among(cls, world_ranks: Sequence[int], group: Group) -> OverMpi:
+        mpi = sys.modules["mpi4py.MPI"]
+        world = mpi.Intracomm(mpi.COMM_WORLD)
+        private = world.Create_group(world.Get_group().Incl(world_ranks), _CREATE_GROUP_TAG)
+        return cls(private, group, terms.HOROVOD)
+
+    def post(self, values: Sequence[int]) -> tuple[Any, array[int]]:
+        buffer = array("q", values)
+        return self._comm.Iallreduce(self._mpi.IN_PLACE, buffer), buffer
+
+    def total(self, values: Sequence[int]) -> Sequence[int]:
+        # It takes a place in the watched group's sequence: a rank that is here while its peers
+        # are in a collective of the script's has provably taken another path.
+        group = self._group
+        group.seq += 1
+        ticket = recorder.enter(group, group.seq, self._operation, recorder.site(2))
+        try:
+            request, buffer = self.post(values)
+            self.wait(request)
+        finally:
+            recorder.leave(ticket)
+        return buffer
+
+    def wait(self, request: Any) -> None:
+        test, clock = request.Test, time.monotonic
+        start = clock()
+        while not test():
+            waited = clock() - start
+            if waited > _SPIN_S:
+                # Naps in proportion to the wait so far add at most a small share to it.
+                time.sleep(min(waited / 16, _LONGEST_NAP_S))
+                if not recorder.owns_slot:
+                    self._check_deadline(waited)
+
+    def _check_deadline(self, waited_s: float) -> None:
+        """Under supervision the job's timeouts bound this wait instead."""
+        limit = os.environ.get("RANKGUARD_BARRIER_TIMEOUT_S", "")
+        if limit.replace(".", "", 1).isdigit() and waited_s > float(limit):
+            recorder.warn(f"rank {self.index} waited {limit} s in {BARRIER}. Aborting the job.")
+            self._comm.Abort(4)
+        if waited_s > _UNSUPERVISED_WARNING_S:
+            recorder.warn(f"rank {self.index} has waited over a minute in {BARRIER}.")
+
+
+def _recorded(group: Group, call: Callable[[], Any]) -> Any:
+    group.seq += 1
+    operation = recorder.operation(BARRIER, terms.MPI)
+    ticket = recorder.enter(group, group.seq, operation, recorder.site())
+    try:
+        return call()
+    finally:
+        recorder.leave(ticket)
+
+
+class _OverTensorFlow:
+    """Runs the sum as a graph of its own, also from a script that uses sessions."""
+
+    index: int
+    size: int
+
+    def __init__(self, group: Group, operation: int) -> None:
+        self._tf = sys.modules["tensorflow"]
+        self._group, self._operation = group, operation
+        self._graphs: dict[int, Any] = {}
+
+    def _sum(self, values: Any) -> Any:
+        raise NotImplementedError
+
+    def total(self, values: Sequence[int]) -> Sequence[int]:
+        tf, length = self._tf, len(values)
+        eager_mode = sys.modules["tensorflow.python.eager.context"].eager_mode
+        ticket = recorder.enter(self._group, 0, self._operation, recorder.site())
+        try:
+            with eager_mode(), tf.device("/CPU:0"):
+                if length not in self._graphs:
+                    traced = tf.function(self._sum, autograph=False)
+                    graph = traced.get_concrete_function(tf.TensorSpec([length], tf.int64))
+                    graph.rankguard_step = None  # so that the hooks do not count it
+                    self._graphs[length] = graph
+                result = self._graphs[length](tf.constant(values, tf.int64))
+                return [int(value) for value in result.numpy()]
+        finally:
+            recorder.leave(ticket)
+
+
+class OverHorovod(_OverTensorFlow):
+    """A rank that has called `hvd.join` adds zeros to this sum, and so holds no one up."""
+
+    def __init__(self, process_set: Any, group: Group) -> None:
+        operation = recorder.operation(BARRIER, terms.HOROVOD, certain=True, names=("barrier",))
+        super().__init__(group, operation)
+        self._process_set = process_set
+        self.index, self.size = process_set.rank(), process_set.size()
+
+    def _sum(self, values: Any) -> Any:
+        ops = sys.modules["horovod.tensorflow.mpi_ops"]
+        name = f"rankguard_barrier_{values.shape[0]}"
+        return ops._allreduce(
+            values, name=name, op=ops.Sum, ignore_name_scope=True, process_set=self._process_set
+        )
+
+
+class OverStrategy(_OverTensorFlow):
+    def __init__(self, strategy: Any, group: Group, index: int) -> None:
+        super().__init__(group, recorder.operation(BARRIER, terms.STRATEGY))
+        self._strategy = strategy
+        self.index, self.size = index, len(group.members)
+
+    def _sum(self, values: Any) -> Any:
+        strategy = self._strategy
+        copies = strategy.run(self._tf.identity, args=(values,))
+        return strategy.reduce("SUM", copies, axis=None) // len(strategy.extended.worker_devices)

@@ -1,0 +1,1 @@
+"""From probe results to findings. `preflight` runs before every launch; `survey` is `check`."""

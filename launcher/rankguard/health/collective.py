@@ -1,0 +1,114 @@
+"""Runs a real allreduce through the job's launcher, and tests pairs if that goes badly."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rankguard.health import software
+from rankguard.health.context import Context
+from rankguard.health.finding import Finding, Status
+from rankguard.job.schema import Host
+
+NAME = "allreduce"
+_DEADLINES_S = {"mpi4py": 15.0, "horovod": 90.0}
+_SEARCH_DEADLINE_S = 180
+_ALL_PAIRS_UP_TO = 5
+_SLOW_MB_PER_S = 15  # well under what 1 Gbit/s gives
+_SLOW_LATENCY_US = 20_000
+_ODD_FACTOR = 4
+
+
+@dataclass(frozen=True)
+class Outcome:
+    problem: str = ""
+    crashed_hosts: tuple[str, ...] = ()
+    latency_us: float = 0
+    mb_per_s: float = 0
+
+    @property
+    def figures(self) -> str:
+        return f"{self.latency_us:.0f} µs for 8 bytes, {self.mb_per_s:.0f} MB/s for 2 MB"
+
+
+def _measure(context: Context, hosts: Sequence[Host], library: str) -> Outcome:
+    deadline_s = _DEADLINES_S[library] + 0.2 * sum(host.slots or 1 for host in hosts)
+    trial = context.run(hosts, context.networks, library, deadline_s)
+    result = trial.output.partition("allreduce-result ")[2].partition("\n")[0]
+    if trial.problem or not result:
+        return Outcome(trial.problem or "It gave no result.", trial.crashed_hosts)
+    return Outcome(**json.loads(result))
+
+
+def _library(context: Context, hosts: Sequence[Host]) -> str | None:
+    installed = software.inventory(context).results
+    choices = (
+        ["horovod"] if context.cluster.job.horovod.controller == "gloo" else list(_DEADLINES_S)
+    )
+    return next((c for c in choices if all(c in installed.get(h.name, ()) for h in hosts)), None)
+
+
+def suspects(
+    tried: Sequence[tuple[str, str]], bad: Sequence[tuple[str, str]]
+) -> list[tuple[str, ...]]:
+    """Hosts that are in no good pair, then the bad pairs that those do not explain."""
+    totals, failures = Counter(itertools.chain(*tried)), Counter(itertools.chain(*bad))
+    hosts = [host for host, count in failures.items() if count == totals[host] > 1]
+    links = [pair for pair in bad if not set(pair) & set(hosts)]
+    return [*((host,) for host in hosts), *links]
+
+
+def _test_pairs(
+    context: Context, hosts: Sequence[Host], library: str
+) -> dict[tuple[str, str], Outcome]:
+    single = [replace(host, slots=1) for host in hosts]
+    ring = zip(single, [*single[1:], single[0]], strict=True)
+    pairs = itertools.combinations(single, 2) if len(single) <= _ALL_PAIRS_UP_TO else ring
+    deadline = time.monotonic() + _SEARCH_DEADLINE_S
+    in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, pairs)
+    return {
+        (one.name, other.name): _measure(context, (one, other), library) for one, other in in_time
+    }
+
+
+def allreduce(context: Context, hosts: Sequence[Host]) -> list[Finding]:
+    names = tuple(host.name for host in hosts)
+    library = _library(context, hosts)
+    if not hosts or library is None:
+        why = "neither mpi4py nor Horovod is on every host" if hosts else "no host is fit to try"
+        return [Finding("skipped", why, "", NAME, names)]
+    whole = _measure(context, hosts, library)
+    slow = whole.mb_per_s < _SLOW_MB_PER_S or whole.latency_us > _SLOW_LATENCY_US
+    if not whole.problem and not slow:
+        ranks = sum(host.slots or 1 for host in hosts)
+        detail = f"verified on {ranks} ranks with {library}: {whole.figures}"
+        return [Finding("pass", detail.replace("on 1 ranks", "on 1 rank"), "", NAME, names)]
+    status: Status = "fail" if whole.problem else "warn"
+    detail = whole.problem or f"slow: {whole.figures}."
+    advice = "Check the interface, the firewall, the cable and the MPI build there."
+    if whole.crashed_hosts and set(whole.crashed_hosts) != set(names):
+        return [Finding(status, detail, advice, NAME, whole.crashed_hosts)]
+    outcomes = _test_pairs(context, hosts, library) if len(hosts) > 2 else {}
+    bad = [pair for pair, outcome in outcomes.items() if _is_odd(outcome, list(outcomes.values()))]
+    if not bad or len(bad) == len(outcomes):
+        return [Finding(status, f"{detail} No host stands out.", advice, NAME, names)]
+    return [
+        Finding(status, f"{detail} Tests of pairs point to this {'link' if each[1:] else 'host'}.",
+                advice, NAME, each)
+        for each in suspects(list(outcomes), bad)
+    ]  # fmt: skip
+
+
+def _is_odd(outcome: Outcome, all_outcomes: list[Outcome]) -> bool:
+    sound = [each for each in all_outcomes if not each.problem]
+    if outcome.problem:
+        return True
+    narrow = outcome.mb_per_s * _ODD_FACTOR < max(each.mb_per_s for each in sound)
+    late = outcome.latency_us > max(
+        _SLOW_LATENCY_US / 2, _ODD_FACTOR * min(e.latency_us for e in sound)
+    )
+    return narrow or late

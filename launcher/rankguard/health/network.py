@@ -1,0 +1,130 @@
+"""Chooses the networks for a job by making real connections."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rankguard.health import routes
+from rankguard.health.cluster import ANSWER_DEADLINE_S, Cluster
+from rankguard.health.finding import Finding, folded, unanswered
+from rankguard.health.routes import Pair
+from rankguard.plan.model import Route
+
+NAME = "network.connections"
+_DIAL_DEADLINE_S = 2.5  # allows one lost SYN
+_LISTENER_LIFETIME_S = 60
+_FIREWALL = (
+    "Let the hosts open TCP connections to each other on any port, or set network.interface."
+)
+
+
+@dataclass(frozen=True)
+class Networks:
+    findings: list[Finding]
+    control: Route = field(default_factory=Route)
+    data: Route = field(default_factory=Route)
+
+
+class _Dialler:
+    def __init__(self, cluster: Cluster, names: Sequence[str]) -> None:
+        self._fleet, self._secret = cluster.fleet, secrets.token_hex(16)
+        orders = {
+            n: {"secret": self._secret, "name": n, "lifetime_s": _LISTENER_LIFETIME_S}
+            for n in names
+        }
+        self.listening = self._fleet.ask("network.listen", orders, ANSWER_DEADLINE_S)
+        self._known: dict[tuple[str, str, str], str] = {}
+
+    def failures(self, route: Route, pairs: Sequence[Pair]) -> dict[Pair, str]:
+        ports, targets = self.listening.results, dict[str, list[str]]()
+        for source, target in pairs:
+            if (source, target, route.addresses[target]) not in self._known:
+                targets.setdefault(source, []).append(target)
+        requests = {
+            source: {
+                "secret": self._secret,
+                "targets": [[name, route.addresses[name], ports[name]] for name in names],
+                "timeout_s": _DIAL_DEADLINE_S,
+            }
+            for source, names in targets.items()
+        }
+        answers = self._fleet.ask("network.dial", requests, ANSWER_DEADLINE_S)
+        for source, names in targets.items():
+            results = answers.results.get(source) or [answers.errors[source]] * len(names)
+            for name, result in zip(names, results, strict=True):
+                self._known[source, name, route.addresses[name]] = result
+        outcomes = {pair: self._known[(*pair, route.addresses[pair[1]])] for pair in pairs}
+        return {pair: why for pair, why in outcomes.items() if why}
+
+    def best(
+        self, options: Sequence[Route], pairs: Sequence[Pair]
+    ) -> tuple[Route, dict[Pair, str]]:
+        """The first route on which all connect, or else the one with the fewest failures."""
+        tried = []
+        for route in options:
+            tried.append((route, self.failures(route, pairs)))
+            if not tried[-1][1]:
+                break
+        return min(tried, key=lambda outcome: len(outcome[1]))
+
+
+def _without_interface(cluster: Cluster, names: Sequence[str], wanted: str) -> list[Finding]:
+    facts = {name: cluster.facts[name] for name in names}
+    found = {}
+    for name, interfaces in routes.usable(facts, wanted).items():
+        if not interfaces:
+            has = ", ".join(each["name"] for each in facts[name]["interfaces"])
+            lacks = "an IPv4 address of its own" + ("" if wanted == "auto" else f" on {wanted}")
+            advice = "Bring the interface up with a unique address, or change network.interface."
+            found[name] = Finding("fail", f"lacks {lacks}; it has {has}", advice)
+    return folded(NAME, found)
+
+
+def choose(cluster: Cluster, names: Sequence[str], thorough: bool = False) -> Networks:
+    """The ranks may have a fast network that the head is not on, so each is chosen apart."""
+    everyone = list(dict.fromkeys([*names, cluster.head]))
+    facts = {name: cluster.facts[name] for name in everyone}
+    wanted = cluster.job.network.interface
+    if routes.is_one_machine(facts):
+        local = routes.loopback(everyone)
+        finding = Finding(
+            "skipped", "one machine, so only loopback is used", "", NAME, tuple(names)
+        )
+        return Networks([finding], local, local)
+    workers = {name: facts[name] for name in names}
+    data_options = routes.candidates(workers, wanted)
+    if routes.is_one_machine(workers) and wanted == "auto":
+        data_options = [routes.loopback(names)]
+    control_options = routes.candidates(facts, wanted)
+    control_options += [r for r in routes.candidates(facts, "auto") if r not in control_options]
+    if not data_options:
+        return Networks(_without_interface(cluster, names, wanted))
+    if not control_options:
+        return Networks(_without_interface(cluster, everyone, "auto"))
+    dialler = _Dialler(cluster, everyone)
+    try:
+        if dialler.listening.errors:
+            return Networks(unanswered(NAME, dialler.listening))
+        data_pairs = routes.pairs(names, thorough)
+        inward = [(name, cluster.head) for name in names if name != cluster.head]
+        outward = [(head, name) for name, head in inward]
+        data, failed = dialler.best(data_options, data_pairs)
+        # The way out from the head is not needed to launch, but tells which end of a link is bad.
+        control_pairs = inward + (outward if thorough or failed else [])
+        control, control_failed = dialler.best(control_options, control_pairs)
+    finally:
+        cluster.fleet.ask_each("network.stop_listening", everyone, 0)
+    tried = list(dict.fromkeys(data_pairs + control_pairs))
+    return Networks(_findings(names, data, tried, {**control_failed, **failed}), control, data)
+
+
+def _findings(
+    names: Sequence[str], data: Route, tried: list[Pair], failed: dict[Pair, str]
+) -> list[Finding]:
+    faults = routes.at_fault(tried, failed)
+    found = [Finding("fail", detail, _FIREWALL, NAME, hosts) for hosts, detail in faults.items()]
+    blamed = {host for hosts in faults for host in hosts}
+    sound = {n: Finding("pass", f"over {data.interfaces[n]}") for n in names if n not in blamed}
+    return found + folded(NAME, sound)

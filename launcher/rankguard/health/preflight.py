@@ -1,0 +1,75 @@
+"""The quick checks that come before every launch, and what they learn."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+
+from rankguard.health import basics, network
+from rankguard.health.cluster import Cluster
+from rankguard.health.finding import Finding, folded, unanswered
+from rankguard.health.network import Networks
+from rankguard.job.schema import Host
+from rankguard.plan.model import Placement, place
+
+
+@dataclass(frozen=True)
+class Preflight:
+    findings: list[Finding]
+    hosts: tuple[Host, ...] = ()  # those that answered, with `slots: auto` settled
+    placements: tuple[Placement, ...] = ()
+    networks: Networks = field(default_factory=lambda: Networks([]))
+
+    @property
+    def blocking(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.blocks]
+
+
+def meet_hosts(cluster: Cluster, hosts: Sequence[Host], thorough: bool) -> Preflight:
+    """Logs in to the hosts and looks at each on its own."""
+    names = [host.name for host in hosts]
+    if cluster.job.launcher == "srun":  # without srun there is no way in
+        launcher = cluster.find_launcher()
+        if launcher.blocks:
+            return Preflight(folded("software.launcher", {cluster.head: launcher}))
+        findings = cluster.connect(names)
+    else:
+        with ThreadPoolExecutor(1) as pool:
+            detection = pool.submit(cluster.find_launcher)
+            findings = cluster.connect(names)
+        launcher = detection.result()
+    findings += folded("software.launcher", {cluster.head: launcher})
+    if not cluster.fleet.is_connected(cluster.head):
+        return Preflight(findings)
+    count_gpus = thorough or cluster.job.pin_gpus or not all(host.slots for host in hosts)
+    answers = cluster.gather_facts(list(filter(cluster.fleet.is_connected, names)), count_gpus)
+    findings += unanswered("software.interpreter", answers)
+    if cluster.head not in answers.results:
+        return Preflight(findings)
+    settled = tuple(
+        replace(host, slots=host.slots or len(cluster.facts[host.name]["gpus"]) or 1)
+        for host in hosts
+        if host.name in answers.results
+    )
+    findings += basics.findings(cluster, [host.name for host in settled], strict=thorough)
+    return Preflight(findings, settled)
+
+
+def preflight(cluster: Cluster, hosts: Sequence[Host], ranks: int | None) -> Preflight:
+    if all(host.slots for host in hosts):  # a host that gets no rank is not contacted
+        used = {placement.host for placement in place(hosts, ranks)}
+        hosts = [host for host in hosts if host.name in used]
+    met = meet_hosts(cluster, hosts, thorough=False)
+    if met.blocking:
+        return met
+    placements = place(met.hosts, ranks)
+    names = list(dict.fromkeys(placement.host for placement in placements))
+    cluster_spec = cluster.job.tensorflow
+    needed = max(ranks or 0, cluster_spec.ps + 2 if cluster_spec and cluster_spec.ps else 0)
+    if len(placements) < needed:
+        detail = f"{needed} ranks are needed, but slots: auto found room for {len(placements)}"
+        advice = "Lower ranks, or give the slots as numbers."
+        return Preflight([Finding("fail", detail, advice, "host.slots", tuple(names))])
+    networks = network.choose(cluster, names)
+    return Preflight(met.findings + networks.findings, met.hosts, placements, networks)

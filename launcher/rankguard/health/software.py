@@ -1,0 +1,112 @@
+"""Checks that the hosts have the same software, and that its parts fit together."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from rankguard.health.context import Context
+from rankguard.health.finding import Finding, compared, folded, judged, unanswered, usual
+from rankguard.plan import launchers
+from rankguard.remote.fleet import Answers
+
+_INVENTORY_DEADLINE_S = 30
+_IMPORT_DEADLINE_S = 120
+_PACKAGES = {"mpi4py": "mpi4py", "horovod": "Horovod", "tensorflow": "TensorFlow"}
+
+
+def inventory(context: Context) -> Answers:
+    deadline_s = _INVENTORY_DEADLINE_S
+    return context.probe("software.inventory", 2 * deadline_s + 5, spec=True, timeout_s=deadline_s)
+
+
+def _mpi_name(banner: str) -> str | None:
+    found = launchers.read_banner(banner)
+    return f"{launchers.FAMILIES[found[0]].title} {found[1]}" if found else None
+
+
+def versions(context: Context) -> list[Finding]:
+    name, answers = "software.versions", inventory(context)
+    broken = {
+        host: Finding("fail", f"Python does not run: {found['error']}", "Check python and setup.")
+        for host, found in answers.results.items()
+        if "error" in found
+    }
+    sound = {host: found for host, found in answers.results.items() if host not in broken}
+    findings = folded(name, broken) + unanswered(name, answers)
+    advice = "Install the same version on every host, or share one environment."
+    pythons = {host: found["python"] for host, found in sound.items()}
+    for finding in compared(name, "Python", pythons, advice):
+        minor = {
+            version.rpartition(".")[0] for version in (pythons[finding.hosts[0]], usual(pythons))
+        }
+        findings.append(
+            replace(finding, status="warn") if finding.blocks and len(minor) == 1 else finding
+        )
+    mpis = {host: _mpi_name(found["mpirun"]) for host, found in sound.items()}
+    findings += compared(name, "mpirun of", mpis, advice) if any(mpis.values()) else []
+    for package, title in _PACKAGES.items():
+        findings += compared(name, title, {h: f.get(package) for h, f in sound.items()}, advice)
+    return findings
+
+
+def _fit(context: Context, what: str, library: str, rebuild: str) -> Finding:
+    programs, found = context.cluster.programs, launchers.read_banner(library)
+    if not launchers.uses_mpirun(context.cluster.job) or not programs.family or found is None:
+        return Finding("pass", f"{what} loads")
+    title = launchers.FAMILIES[programs.family].title
+    if found[0] == programs.family:
+        return Finding("pass", f"{what} uses {_mpi_name(library)}")
+    return Finding(
+        # Across Open MPI's major versions it sometimes works, and the allreduce will tell.
+        "warn" if launchers.FAMILIES[found[0]].title == title else "fail",
+        f"{what} uses {_mpi_name(library)}, but the launcher is {title} {programs.version}",
+        f"Each rank may think that it is alone. Put the matching mpirun first on PATH, or {rebuild}.",
+    )
+
+
+def mpi4py(context: Context) -> list[Finding]:
+    rebuild = "run `pip install --force-reinstall --no-binary mpi4py mpi4py`"
+
+    def judge(_host: str, found: dict[str, Any]) -> Finding:
+        if "mpi4py" not in found:
+            return Finding("skipped", "mpi4py is not installed")
+        if "mpi4py_error" in found:
+            problem = found["mpi4py_error"].splitlines()[0]
+            return Finding(
+                "fail", f"mpi4py does not load: {problem}", f"Install an MPI, or {rebuild}."
+            )
+        return _fit(context, "mpi4py", found["mpi4py_library"], rebuild)
+
+    return judged("software.mpi4py", inventory(context), judge)
+
+
+def horovod(context: Context) -> list[Finding]:
+    name, job = "software.horovod", context.cluster.job
+    rebuild = "rebuild Horovod with `pip install --no-cache-dir --force-reinstall horovod`"
+    installed = {h: "horovod" in found for h, found in inventory(context).results.items()}
+    absent = Finding("skipped", "Horovod is not installed")
+    if not any(installed.values()):
+        return folded(name, dict.fromkeys(installed, absent))
+
+    def judge(host: str, found: dict[str, Any]) -> Finding:
+        if not installed.get(host):
+            return absent
+        if "error" in found:
+            problem = found["error"].splitlines()[0][:200]
+            return Finding(
+                "fail", f"Horovod does not load: {problem}", f"With TensorFlow in place, {rebuild}."
+            )
+        if not found[job.horovod.controller]:
+            flag = f"HOROVOD_WITH_{job.horovod.controller.upper()}=1"
+            return Finding(
+                "fail", f"Horovod lacks {job.horovod.controller}", f"Set {flag} and {rebuild}."
+            )
+        return _fit(context, "Horovod", found.get("library", ""), rebuild)
+
+    deadline_s = _IMPORT_DEADLINE_S
+    return judged(
+        name,
+        context.probe("software.horovod", deadline_s + 5, spec=True, timeout_s=deadline_s),
+        judge,
+    )

@@ -1,0 +1,111 @@
+"""All the checks, as `rankguard check` runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from rankguard.health import (
+    collective,
+    gpu,
+    network,
+    network_settings,
+    resources,
+    software,
+    storage,
+)
+from rankguard.health.cluster import Cluster
+from rankguard.health.context import Context, Runner
+from rankguard.health.finding import WORST_FIRST, Finding
+from rankguard.health.preflight import meet_hosts
+from rankguard.job.schema import Host
+
+Check = Callable[[Context], list[Finding]]
+
+# They run side by side. One function may answer for several names.
+CHECKS: dict[str, Check] = {
+    "software.versions": software.versions,
+    "software.mpi4py": software.mpi4py,
+    "software.horovod": software.horovod,
+    "network.addresses": network_settings.addresses,
+    "network.mtu": network_settings.mtu,
+    "network.proxies": network_settings.proxies,
+    "host.disk": resources.disk,
+    "host.memory": resources.memory,
+    "host.shm": resources.shared_memory,
+    "host.limits": resources.limits,
+    "host.load": resources.load,
+    "host.clock": resources.clock,
+    "host.slots": resources.slots,
+    "host.leftovers": resources.leftovers,
+    "host.stacks": resources.stacks,
+    "host.checkpoints": storage.checkpoints,
+    **dict.fromkeys(["gpu.count", "gpu.driver", "gpu.memory", "gpu.ecc", "gpu.xid"], gpu.gpus),
+    "fabric.infiniband": gpu.infiniband,
+}
+# An allreduce cannot start where one of these fails.
+_PREREQUISITES = (
+    "ssh", "software.launcher", "software.interpreter", "software.workdir", "software.mpi_daemon",
+    network.NAME,
+)  # fmt: skip
+NAMES = (*_PREREQUISITES, "software.command", "software.script", *CHECKS, collective.NAME)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Names of checks, or of groups such as `network`."""
+
+    only: Sequence[str] = ()
+    skip: Sequence[str] = ()
+
+    def __contains__(self, name: str) -> bool:
+        words = {name, name.partition(".")[0]}
+        return words.isdisjoint(self.skip) and (not self.only or not words.isdisjoint(self.only))
+
+
+@dataclass(frozen=True)
+class Survey:
+    findings: list[Finding]
+    passed: tuple[Host, ...]
+
+
+def survey(
+    cluster: Cluster, selection: Selection, run: Runner, progress: Callable[[str], None]
+) -> Survey:
+    progress("logging in")
+    met = meet_hosts(cluster, cluster.loaded.hosts, thorough=True)
+    findings, names = list(met.findings), [host.name for host in met.hosts]
+    absent = tuple(host.name for host in cluster.loaded.hosts if host.name not in names)
+    if met.hosts:
+        networks = network.Networks([])
+        if any(name in selection for name in (network.NAME, "network.mtu", collective.NAME)):
+            progress("connecting the hosts to each other")
+            networks = network.choose(cluster, names, thorough=True)
+            findings += networks.findings
+        context = Context(cluster, met.hosts, networks, run)
+        progress("looking at software, resources and GPUs")
+        checks = dict.fromkeys(check for name, check in CHECKS.items() if name in selection)
+        with ThreadPoolExecutor(len(checks) + 1) as pool:
+            findings += [each for found in pool.map(lambda c: c(context), checks) for each in found]
+        if collective.NAME in selection:
+            progress("running an allreduce")
+            findings += collective.allreduce(context, _fit_to_launch(context, findings))
+    # What kept a chosen check from running is shown even if it was not chosen itself.
+    needed = _PREREQUISITES if collective.NAME in selection else ("ssh",)
+    shown = [f for f in findings if f.name in selection or (f.blocks and f.name in needed)]
+    if absent:
+        shown.append(
+            Finding("unknown", "not run, as the host did not answer", "", "others", absent)
+        )
+    shown.sort(key=lambda f: (WORST_FIRST.index(f.status), (*NAMES, f.name).index(f.name)))
+    unfit = {host for finding in shown if finding.blocks for host in finding.hosts}
+    return Survey(shown, tuple(host for host in met.hosts if host.name not in unfit))
+
+
+def _fit_to_launch(context: Context, findings: list[Finding]) -> list[Host]:
+    stopping = (*_PREREQUISITES, "software.mpi4py")
+    unfit = {host for f in findings if f.blocks and f.name in stopping for host in f.hosts}
+    if context.cluster.head in unfit or not context.networks.data.interfaces:
+        return []
+    return [host for host in context.hosts if host.name not in unfit]

@@ -1,0 +1,173 @@
+"""Host lists: `-H`, the `hosts` key, and hostfiles in every launcher's dialect."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from rankguard.job import values
+from rankguard.job.document import Document, KeyPath
+from rankguard.job.errors import JobError, quoted
+from rankguard.job.schema import Host, HostEntry, validate
+
+T = TypeVar("T")
+
+MAX_HOSTS = 100_000
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
+_RANGE = re.compile(r"\[([0-9,/-]+)\]")
+_SLOT_OPTIONS = ("slots", "slot", "cpu", "count")
+_CAP_OPTIONS = ("max-slots", "max_slots")
+_TOO_MANY = f"over the limit of {MAX_HOSTS:,} hosts. Check the ranges."
+
+
+def _read(reader: Callable[[Any], T], value: Any, origin: str, what: str) -> T:
+    try:
+        return reader(value)
+    except ValueError as error:
+        raise JobError(origin, f"{what}: {error}") from None
+
+
+def _range_size(pattern: str) -> int:
+    """An upper bound, found without expanding anything."""
+    size = 1
+    for ranges in _RANGE.findall(pattern):
+        spans = re.findall(r"(\d+)(?:-(\d+))?(?:/\d+)?", ranges)
+        size *= sum(abs(int(high or low) - int(low)) + 1 for low, high in spans)
+    return size
+
+
+def expand(pattern: str, origin: str) -> list[str]:
+    """`n[01-03]` to its names, in the order written."""
+    if pattern.startswith("-"):
+        raise JobError(
+            origin, f"the host {quoted(pattern)} starts with -, as an option does. Remove the -."
+        )
+    if len(pattern) > 4000 or not _NAME.fullmatch(_RANGE.sub("0", pattern)):
+        raise JobError(
+            origin,
+            f"{quoted(pattern)} is not a host name. Use letters, digits, . _ - and ranges such as "
+            "n[01-16]; for IPv6, an alias in ~/.ssh/config.",
+        )
+    if "[" not in pattern:
+        return [pattern]
+    if _range_size(pattern) > MAX_HOSTS:
+        raise JobError(origin, f"{quoted(pattern)} is {_TOO_MANY}")
+    from ClusterShell.RangeSet import RangeSet, RangeSetException
+
+    names = [""]
+    for index, part in enumerate(_RANGE.split(pattern)):
+        try:
+            ends = [n for span in part.split(",") for n in RangeSet(span)] if index % 2 else [part]
+        except (RangeSetException, ValueError):
+            ends = []
+        if not ends:
+            raise JobError(origin, f"{quoted(pattern)} has a bad range. Write it as n[01-16,20].")
+        names = [name + end for name in names for end in ends]
+    return names
+
+
+def split_list(text: str) -> list[str]:
+    """Splits at the commas and spaces that are outside brackets."""
+    return re.findall(r"(?:\[[^\]\[]*\]|[^,\s])+", text)
+
+
+class HostList:
+    """Hosts in order of first mention. A host that is named again gets more slots."""
+
+    def __init__(self, default_slots: int | None = 1) -> None:
+        self._default_slots = default_slots
+        self._hosts: dict[str, Host] = {}
+        self._mentions = 0
+
+    def result(self) -> tuple[Host, ...]:
+        return tuple(self._hosts.values())
+
+    def add(self, word: str, origin: str, **settings: Any) -> None:
+        """`word` is `[user@]name[:slots]`, and the name may hold ranges."""
+        user, at, rest = word.rpartition("@")
+        pattern, colon, slots = rest.partition(":")
+        names = expand(rest if ":" in slots else pattern, origin)
+        if at:
+            settings["user"] = _read(values.user_name, user, origin, "user")
+        if colon:
+            if "slots" in settings:
+                raise JobError(origin, f"{quoted(word)} has its slots given twice. Keep one.")
+            settings["slots"] = _read(values.slots, slots, origin, f"slots of {pattern}")
+        settings.setdefault("slots", self._default_slots)
+        self._mentions += len(names)
+        for name in names:
+            self._merge(Host(name, **settings), origin)
+        if len(self._hosts) > MAX_HOSTS or self._mentions > 10 * MAX_HOSTS:
+            raise JobError(origin, f"the list is {_TOO_MANY}")
+
+    def _merge(self, host: Host, origin: str) -> None:
+        earlier = self._hosts.get(host.name)
+        if earlier is None:
+            self._hosts[host.name] = host
+        elif replace(earlier, slots=host.slots) != host or not (earlier.slots and host.slots):
+            if earlier != host:
+                raise JobError(origin, f"{host.name} is listed twice, differently. Keep one.")
+        else:
+            self._hosts[host.name] = replace(host, slots=earlier.slots + host.slots)
+
+
+def parse_hostfile(text: str, name: str, default_slots: int | None = 1) -> tuple[Host, ...]:
+    hosts = HostList(default_slots)
+    for number, line in enumerate(text.split("\n"), 1):
+        origin = f"{name}:{number}"
+        line = " ".join(line.partition("#")[0].split())
+        words = re.sub(" ?([=:]) ?", r"\1", line).split()
+        if words:
+            settings = _options(words[0], words[1:], origin)
+            for word in split_list(words[0]):
+                hosts.add(word, origin, **settings)
+    if not hosts.result():
+        raise JobError(f"{name}:1", 'there are no hosts. Write one a line, as in "n1 slots=2".')
+    return hosts.result()
+
+
+def _options(host: str, options: Iterable[str], origin: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for option in options:
+        key, _, value = option.partition("=")
+        key = key.lower()
+        key = "slots" if key in _SLOT_OPTIONS else "max-slots" if key in _CAP_OPTIONS else key
+        if key in found:
+            raise JobError(origin, f"{key} is given twice. Keep one.")
+        if key in ("slots", "max-slots"):
+            found[key] = _read(values.slots, value, origin, key)
+        elif key == "port":
+            found[key] = _read(lambda port: values.whole_number(port, 1, 65535), value, origin, key)
+        else:
+            count = next((word for word in (value, option) if word.isdigit()), "2")
+            example = quoted(f"{host.partition(':')[0]} slots={count}")
+            raise JobError(origin, f"{quoted(option)} is not a host option. Write {example}.")
+    cap = found.pop("max-slots", None)
+    if cap is not None and (found.setdefault("slots", cap) or 0) > cap:
+        raise JobError(origin, f"slots={found['slots']} is over max-slots={cap}. Lower it.")
+    return found
+
+
+def parse_hosts(
+    value: Any, document: Document, at: KeyPath, default_slots: int | None
+) -> tuple[Host, ...]:
+    hosts = HostList(default_slots)
+    is_list = isinstance(value, list | tuple)
+    for index, entry in enumerate(value if is_list else [value]):
+        path = (*at, index) if is_list else at
+        origin = document.origin(path)
+        if isinstance(entry, str):
+            for word in split_list(entry):
+                hosts.add(word, origin)
+        elif isinstance(entry, dict) and entry.keys() & HostEntry.model_fields.keys():
+            found = validate(HostEntry, entry, document, path)
+            given = {key: getattr(found, key) for key in found.model_fields_set - {"name"}}
+            hosts.add(found.name, origin, **given)
+        elif isinstance(entry, dict) and all(isinstance(slots, str) for slots in entry.values()):
+            for name, slots in entry.items():
+                hosts.add(f"{name}:{slots}" if slots else name, document.origin((*path, name)))
+        else:
+            raise JobError(origin, 'this is not a host. Write "n1:2", or {name: n1, slots: 2}.')
+    return hosts.result()

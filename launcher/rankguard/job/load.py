@@ -1,0 +1,215 @@
+"""Puts a job file, its overrides and its surroundings together."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from rankguard.job import recipes
+from rankguard.job.allocation import allocated_hosts
+from rankguard.job.document import Document, parse, parse_value
+from rankguard.job.errors import JobError, quoted
+from rankguard.job.hosts import parse_hostfile, parse_hosts
+from rankguard.job.schema import Host, Job, validate
+from rankguard.job.textfile import read_text
+
+MAX_RANKS = 1_000_000
+
+
+class Override(NamedTuple):
+    key: str
+    value: Any
+    origin: str
+
+
+@dataclass(frozen=True)
+class LoadedJob:
+    """A job whose hosts are read and whose paths are absolute, with what no key holds."""
+
+    job: Job
+    hosts: tuple[Host, ...]
+    spares: tuple[Host, ...] = ()
+    name: str = "job"
+    default_python: str = "python3"
+    recipe_files: dict[str, str] = field(default_factory=dict)
+
+    def python_on(self, host: Host) -> str:
+        return host.python or self.job.python or self.default_python
+
+
+def parse_setting(setting: str) -> Override:
+    """`--set KEY=VALUE`. A value that opens with [ or { is YAML, unless it is a variable's."""
+    key, equals, text = setting.partition("=")
+    origin = f"--set {key}"
+    if not equals or not all(key.split(".")):
+        raise JobError("--set", f"{quoted(setting)} is not KEY=VALUE. Write timeouts.step=5m.")
+    is_yaml = text.startswith(("[", "{")) and not key.startswith("env.")
+    return Override(key, parse_value(text, origin)[0] if is_yaml else text, origin)
+
+
+def load(
+    source: str | None,
+    overrides: Sequence[Override] = (),
+    environ: Mapping[str, str] = os.environ,
+    needs_command: bool = True,
+) -> LoadedJob:
+    document, name, files, base = Document(), "", {}, os.getcwd()
+    if source is not None and source.startswith(recipes.PREFIX):
+        recipe = recipes.find(source)
+        document, name, files = parse(recipe.files["job.yaml"], source), recipe.name, recipe.files
+    elif source is not None:
+        document, base = parse(read_text(source), source), os.path.dirname(os.path.abspath(source))
+        name = os.path.splitext(os.path.basename(source))[0]
+    _apply(document, overrides, is_recipe=bool(files), environ=environ)
+    job = validate(Job, document.data, document)
+    if needs_command and not job.command:
+        raise JobError(
+            source or "",
+            'there is no command. Write "command: python train.py" in the job file, '
+            "or put the command after the options.",
+        )
+    job = _with_absolute_paths(_checked(job, document), document, base)
+    hosts = _hosts(job, document, environ)
+    if files and job.tensorflow and job.tensorflow.ps and not job.ranks:
+        hosts = _with_room_for(job.tensorflow.ps + 2, hosts)
+    spares = parse_hosts(job.restart.spares, document, ("restart", "spares"), job.slots)
+    _check_layout(job, hosts, spares, document)
+    script = next((word for word in job.command if word.endswith((".py", ".sh"))), "job")
+    name = re.sub(
+        r"[^\w.-]+", "-", name or os.path.splitext(os.path.basename(script))[0], flags=re.A
+    )
+    return LoadedJob(
+        job, hosts, spares, name.strip(".-")[:40] or "job", default_python(environ), files
+    )
+
+
+def _with_room_for(ranks: int, hosts: tuple[Host, ...]) -> tuple[Host, ...]:
+    """A recipe runs on any hosts. Its chief does little, so it can share the first one."""
+    missing = ranks - sum(host.slots or 1 for host in hosts)
+    if missing <= 0:
+        return hosts
+    return (replace(hosts[0], slots=(hosts[0].slots or 1) + missing), *hosts[1:])
+
+
+def default_python(environ: Mapping[str, str]) -> str:
+    found = (shutil.which(name, path=environ.get("PATH")) for name in ("python", "python3"))
+    return os.path.abspath(next(filter(None, found), sys.executable))
+
+
+def _apply(
+    document: Document, overrides: Sequence[Override], is_recipe: bool, environ: Mapping[str, str]
+) -> None:
+    names_hosts = any(override.key in ("hosts", "hostfile") for override in overrides)
+    if names_hosts:
+        document.data.pop("hosts", None)
+        document.data.pop("hostfile", None)
+    if is_recipe and (names_hosts or "SLURM_JOB_NODELIST" in environ):
+        document.data.pop("ranks", None)  # a recipe's count is for one machine
+    for key, value, origin in overrides:
+        document.set(tuple(key.split(".")), value, origin)
+
+
+def _checked(job: Job, document: Document) -> Job:
+    if job.hosts and job.hostfile:
+        raise JobError(document.origin(("hostfile",)), "both hosts and hostfile are set. Keep one.")
+    if job.horovod.controller == "gloo":
+        origin = document.origin(("horovod", "controller"))
+        if "launcher" in job.model_fields_set and job.launcher != "horovodrun":
+            raise JobError(origin, "only horovodrun can start Gloo. Set launcher: horovodrun.")
+        if job.mpi_args:
+            raise JobError(origin, "Gloo does not use mpi_args. Remove them, or choose mpi.")
+        job = job.model_copy(update={"launcher": "horovodrun"})
+    if job.checkpoint.every and not job.checkpoint.dir:
+        origin = document.origin(("checkpoint", "every"))
+        raise JobError(origin, "checkpoint.every has no directory to watch. Set checkpoint.dir.")
+    if not re.fullmatch(r"[\w.@:/-]+(,[\w.@:/-]+)*", job.network.interface, re.ASCII):
+        origin = document.origin(("network", "interface"))
+        raise JobError(origin, "network.interface must be auto, a name (eth0) or a subnet.")
+    return job
+
+
+def _with_absolute_paths(job: Job, document: Document, base: str) -> Job:
+    def absolute(value: str | None, *path: str) -> str | None:
+        """A leading ~ is left for each host to expand."""
+        if value is None or value.startswith("~"):
+            return value
+        from_flag = path in document.origins and document.is_from_flag(path)
+        return os.path.normpath(os.path.join(os.getcwd() if from_flag else base, value))
+
+    def on_head(value: str | None, *path: str) -> str | None:
+        found = absolute(value and os.path.expanduser(value), *path)
+        if found and path[0] == "ssh" and not os.path.exists(found):
+            raise JobError(document.origin(path), f"there is no file {found}. Check the path.")
+        return found
+
+    ssh = {
+        key: on_head(getattr(job.ssh, key), "ssh", key) for key in ("identity_file", "config_file")
+    }
+    saves = absolute(job.checkpoint.dir, "checkpoint", "dir")
+    return job.model_copy(
+        update={
+            "workdir": absolute(job.workdir, "workdir"),
+            "hostfile": on_head(job.hostfile, "hostfile"),
+            "python": absolute(job.python, "python") if "/" in (job.python or "") else job.python,
+            "ssh": job.ssh.model_copy(update=ssh),
+            "checkpoint": job.checkpoint.model_copy(update={"dir": saves}),
+        }
+    )
+
+
+def _hosts(job: Job, document: Document, environ: Mapping[str, str]) -> tuple[Host, ...]:
+    if job.hostfile:
+        inside = job.hostfile.startswith(os.getcwd() + os.sep)
+        name = os.path.relpath(job.hostfile) if inside else job.hostfile
+        return parse_hostfile(read_text(name, document.origin(("hostfile",))), name, job.slots)
+    if "hosts" in job.model_fields_set:
+        hosts = parse_hosts(job.hosts, document, ("hosts",), job.slots)
+        if not hosts:
+            raise JobError(
+                document.origin(("hosts",)), "hosts is empty. Add one, or remove the key."
+            )
+        folder = os.path.dirname(os.path.abspath(document.name)) if document.name else os.getcwd()
+        return tuple(_with_absolute_python(host, folder) for host in hosts)
+    hosts = allocated_hosts(environ) or (Host("localhost", job.ranks or 1),)
+    if "slots" in job.model_fields_set:
+        return tuple(replace(host, slots=job.slots) for host in hosts)
+    return hosts
+
+
+def _with_absolute_python(host: Host, folder: str) -> Host:
+    if host.python is None or "/" not in host.python or host.python.startswith("~"):
+        return host
+    return replace(host, python=os.path.normpath(os.path.join(folder, host.python)))
+
+
+def _check_layout(
+    job: Job, hosts: tuple[Host, ...], spares: tuple[Host, ...], document: Document
+) -> None:
+    slots = sum(host.slots or 1 for host in hosts)
+    counted = all(host.slots for host in hosts)
+    ranks = job.ranks or slots
+    if counted and ranks > slots:
+        raise JobError(
+            document.origin(("ranks",)),
+            f"{ranks} ranks, but the hosts have only {slots} slots. "
+            f'Lower ranks, or add slots, as in "{hosts[0].name}:{ranks - slots + (hosts[0].slots or 1)}".',
+        )
+    if ranks > MAX_RANKS:
+        origin = document.origin(("ranks",) if job.ranks else ("hosts",))
+        raise JobError(origin, f"{ranks:,} ranks are over the limit of {MAX_RANKS:,}. Lower it.")
+    origin = document.origin(("restart", "spares"))
+    for name in {spare.name for spare in spares} & {host.name for host in hosts}:
+        raise JobError(origin, f"{name} is both a host and a spare. Remove it from one list.")
+    if spares and not job.restart.max:
+        raise JobError(origin, "spares are used only on a restart. Set restart.max to 1 or more.")
+    if job.tensorflow and job.tensorflow.ps and counted and ranks < job.tensorflow.ps + 2:
+        raise JobError(
+            document.origin(("tensorflow", "ps")),
+            f"a chief, a worker and {job.tensorflow.ps} ps need {job.tensorflow.ps + 2} ranks, "
+            f"not {ranks}. Add slots.",
+        )

@@ -1,0 +1,47 @@
+"""The recipes that ship with rankguard."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from rankguard.job.errors import JobError, quoted, suggestion
+
+PREFIX = "recipe:"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    files: dict[str, str]
+
+    @property
+    def summary(self) -> str:
+        """The first paragraph of its README."""
+        return " ".join(self.files["README.md"].split("\n\n")[1].split())
+
+    @property
+    def needs(self) -> list[str]:
+        """The modules on its README's `Needs:` line."""
+        line = re.search(r"^Needs: (.*)", self.files["README.md"], re.MULTILINE)
+        return re.findall(r"`(\w+)`", line[1]) if line else []
+
+
+def _folder() -> Path:
+    spec = find_spec("rankguard.recipes")
+    assert spec is not None and spec.origin is not None
+    return Path(spec.origin).parent
+
+
+def names() -> list[str]:
+    return sorted(path.parent.name for path in _folder().glob("*/job.yaml"))
+
+
+def find(name: str) -> Recipe:
+    name = name.removeprefix(PREFIX)
+    if name not in names():
+        raise JobError("", f"there is no recipe {quoted(name)}. {suggestion(name, names())}")
+    paths = sorted(path for path in (_folder() / name).iterdir() if path.is_file())
+    return Recipe(name, {path.name: path.read_text(encoding="utf-8") for path in paths})

@@ -1,0 +1,188 @@
+"""The keys of a job file. `docs/job-file.md` describes each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from rankguard.job import values as v
+from rankguard.job.document import Document, KeyPath
+from rankguard.job.errors import JobError, quoted, suggestion
+
+S = TypeVar("S", bound="Section")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        unset = {key for key in cls.model_fields if data.get(key) in ("", "null", "~")}
+        if data.get("workdir") == "~":
+            unset.discard("workdir")
+        return {key: value for key, value in data.items() if key not in unset}
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    slots: int | None = 1  # None is one a GPU
+    user: str | None = None
+    port: int | None = None
+    python: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+
+
+class HostEntry(Section):
+    name: v.Text
+    slots: v.Slots = 1
+    user: v.User | None = None
+    port: v.Port | None = None
+    python: v.Text | None = None
+    env: v.Variables = {}
+
+
+class Horovod(Section):
+    controller: Literal["mpi", "gloo"] = "mpi"
+    fusion_threshold_mb: v.Count | None = None
+    cycle_time_ms: float | None = Field(None, ge=0)
+    cache_capacity: v.Count | None = None
+    hierarchical_allreduce: bool | None = None
+    hierarchical_allgather: bool | None = None
+    torus_allreduce: bool | None = None
+    autotune: bool | None = None
+    autotune_log_file: v.Text | None = None
+    autotune_warmup_samples: v.Count | None = None
+    autotune_steps_per_sample: v.Count | None = None
+    autotune_bayes_opt_max_samples: v.Count | None = None
+    autotune_gaussian_process_noise: float | None = Field(None, ge=0, le=1)
+    timeline_filename: v.Text | None = None
+    timeline_mark_cycles: bool | None = None
+    mpi_threads_disable: bool | None = None
+    num_nccl_streams: v.Positive | None = None
+    thread_affinity: v.Text | None = None
+    log_level: Literal["TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"] | None = None
+    log_hide_timestamp: bool | None = None
+
+
+class Ssh(Section):
+    user: v.User | None = None
+    port: v.Port | None = None
+    identity_file: v.Text | None = None
+    config_file: v.Text | None = None
+    accept_new_host_keys: bool = False
+    connect_timeout: v.Duration = 5.0
+
+
+class Network(Section):
+    interface: v.Text = "auto"
+
+
+class Sync(Section):
+    barrier_every: v.BarrierInterval = None
+    uneven_batches: Literal["error", "truncate", "pad", "allow"] = "error"
+    non_finite: Literal["ignore", "stop"] = "ignore"
+
+
+class Timeouts(Section):
+    model_config = ConfigDict(allow_inf_nan=True)
+
+    start: v.Limit = None
+    step: v.Limit = None
+    collective: v.Limit = None
+    exit: v.Limit = None
+    host: v.Limit = None
+    grace: v.Duration = 30.0
+    phases: dict[str, v.Limit] = {}
+
+    @property
+    def host_s(self) -> float:
+        return self.host or 60.0
+
+
+class Checkpoint(Section):
+    dir: v.Text | None = None
+    every: v.Duration | None = None
+    keep: v.Positive = 3
+
+
+class Restart(Section):
+    max: v.Count = 0
+    backoff: v.Duration = 5.0
+    spares: Any = ()  # read by `hosts`, into a tuple of Host
+
+
+class TensorFlow(Section):
+    chief: bool = False
+    ps: v.Count = 0
+
+
+class Job(Section):
+    command: v.Command = ()
+    workdir: v.Text = "."
+    hosts: Any = ()  # read by `hosts`, into a tuple of Host
+    hostfile: v.Text | None = None
+    slots: v.Slots = 1
+    ranks: v.Positive | None = None
+    launcher: Literal["mpirun", "horovodrun", "srun"] = "mpirun"
+    mpi_args: v.Words = ()
+    python: v.Text | None = None
+    setup: v.Lines = ()
+    env: v.Variables = {}
+    pin_gpus: bool = False
+    nudge: bool = False
+    on_event: v.Command = ()
+    horovod: Horovod = Field(default_factory=lambda: Horovod.model_construct())
+    tensorflow: TensorFlow | None = None
+    ssh: Ssh = Field(default_factory=lambda: Ssh.model_construct())
+    network: Network = Field(default_factory=lambda: Network.model_construct())
+    sync: Sync = Field(default_factory=lambda: Sync.model_construct())
+    timeouts: Timeouts = Field(default_factory=lambda: Timeouts.model_construct())
+    checkpoint: Checkpoint = Field(default_factory=lambda: Checkpoint.model_construct())
+    restart: Restart = Field(default_factory=lambda: Restart.model_construct())
+
+
+_SECTIONS: dict[str, type[Section]] = {
+    section.__name__.lower(): section
+    for section in (Horovod, TensorFlow, Ssh, Network, Sync, Timeouts, Checkpoint, Restart)
+}
+
+
+def validate(model: type[S], data: Any, document: Document, at: KeyPath = ()) -> S:
+    try:
+        return model.model_validate(data)
+    except ValidationError as failure:
+        # A misspelt key also makes the right one go missing. The misspelling is the cause.
+        error = min(failure.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        path = tuple(part for part in error["loc"] if part != "[key]")
+        raise JobError(document.origin((*at, *path)), _explain(model, path, error)) from None
+
+
+def _explain(model: type[Section], path: KeyPath, error: Any) -> str:
+    key, kind, value = ".".join(map(str, path)), error["type"], error["input"]
+    if kind == "extra_forbidden":
+        name = str(path[-1])
+        section = _SECTIONS[str(path[0])] if len(path) > 1 else model
+        homes = [home for home, other in _SECTIONS.items() if name in other.model_fields]
+        hint = (
+            f'It belongs under "{homes[0]}".' if homes else suggestion(name, section.model_fields)
+        )
+        return f"unknown key {quoted(key)}. {hint}"
+    if kind == "value_error":
+        return f"{key}: {error['ctx']['error']}"
+    if kind == "literal_error":
+        choices = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        return f"{key} cannot be {quoted(value)}. {suggestion(str(value), choices)}"
+    if kind == "missing":
+        return f'"{key}" is missing. Add it.'
+    if kind in ("model_type", "dict_type"):
+        example = next(iter(_SECTIONS[key].model_fields)) if key in _SECTIONS else "NAME"
+        return f"{key} holds keys, not one value. Write {path[-1]}: {{{example}: ...}}."
+    if kind.startswith("bool"):
+        return f"{key} cannot be {quoted(value)}. Write true or false."
+    return f"{key} cannot be {quoted(value)}. {error['msg']}."

@@ -1,0 +1,81 @@
+"""Picks the module that writes the command, and gives that command its environment."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from rankguard.job.schema import Job
+from rankguard.plan import horovodrun, mpich, openmpi, slurm
+from rankguard.plan.model import Command, Launch, Programs
+
+
+class Family(NamedTuple):
+    title: str
+    banner: str  # a pattern for `mpirun --version`, which captures the version
+    daemon: str
+    command: Callable[[Launch], Command]
+
+
+FAMILIES = {
+    "openmpi4": Family("Open MPI", r"Open ?(?:MPI|RTE)\)? v?([1-4]\.[\d.]+)", "orted", openmpi.command),
+    "openmpi5": Family("Open MPI", r"Open MPI\)? v?(\d+\.[\d.]+)", "prted", openmpi.command),
+    "mpich": Family(
+        "MPICH", r"(?s)(?:HYDRA|MPICH|Intel\(R\) MPI).*?Version:?\s+([\d.]+)", "hydra_pmi_proxy",
+        mpich.command,
+    ),
+}  # fmt: skip
+
+# horovodrun copies its whole environment into command lines, so it gets no more than it needs.
+_HOROVODRUN_NEEDS = re.compile(
+    r"PATH|HOME|USER|LOGNAME|SHELL|LANG|LC_\w+|TMPDIR|LD_LIBRARY_PATH|PYTHON(PATH|HOME|USERBASE)"
+    r"|SSH_AUTH_SOCK|KRB5CCNAME|OPAL_PREFIX|(OMPI|PRTE|PMIX)_MCA_\w+"
+)
+# With these, mpirun would take its hosts from the scheduler and start daemons through it.
+_SCHEDULERS = ("SLURM_", "PBS_", "LSB_", "PE_HOSTFILE")
+# srun reads these as options, and they describe the whole allocation.
+_ALLOCATION_SHAPE = re.compile(r"SLURM_(N(TASKS|PROCS|NODES)(_PER_\w+)?|DISTRIBUTION|HOSTFILE)")
+
+
+def read_banner(banner: str) -> tuple[str, str] | None:
+    """The family and version that an `mpirun` or an MPI library describes itself as."""
+    for name, family in FAMILIES.items():
+        match = re.search(family.banner, banner)
+        if match:
+            return name, match[1].rstrip(".")
+    return None
+
+
+def uses_mpirun(job: Job) -> bool:
+    return job.launcher != "srun" and job.horovod.controller == "mpi"
+
+
+def build(launch: Launch) -> Command:
+    if launch.job.launcher == "srun":
+        return slurm.command(launch)
+    if launch.job.launcher == "horovodrun":
+        return horovodrun.command(launch)
+    return FAMILIES[launch.programs.family].command(launch)
+
+
+def search_path(programs: Programs) -> str:
+    """Where the MPI's daemon is looked for first on every host."""
+    return os.path.dirname(programs.mpirun)
+
+
+def without_allocation_shape(environ: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in environ.items() if not _ALLOCATION_SHAPE.fullmatch(key)}
+
+
+def environment(launch: Launch, command: Command, environ: Mapping[str, str]) -> dict[str, str]:
+    if launch.job.launcher == "srun":
+        return {**without_allocation_shape(environ), **command.env}
+    env = {key: value for key, value in environ.items() if not key.startswith(_SCHEDULERS)}
+    if launch.job.launcher == "horovodrun":
+        env = {key: value for key, value in env.items() if _HOROVODRUN_NEEDS.fullmatch(key)}
+        # It looks up `ssh` and `mpirun` on PATH. Our `ssh` restores the checking of host keys.
+        first = [f"{launch.scratch}/bin", search_path(launch.programs), env.get("PATH", os.defpath)]
+        env["PATH"] = ":".join(filter(None, first))
+    return {**env, **command.env}

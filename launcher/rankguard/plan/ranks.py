@@ -1,0 +1,140 @@
+"""What each rank is given: its command, environment and guard settings.
+
+This travels over the agent's channel, so none of it appears in a command line.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rankguard.job.load import LoadedJob
+from rankguard.job.schema import Horovod, Host
+from rankguard.plan.model import Launch, Placement, sets_option
+
+# The head's environment goes to the ranks, as with horovodrun, but for what the launcher sets...
+_LAUNCHERS_OWN = re.compile(
+    r"_|PWD|OLDPWD|SHLVL|RANKGUARD_(JOB|GUARD)|SLURM\w*|SRUN_\w+|PMIX?_\w+|OMPI_(?!MCA_)\w+"
+    r"|HOROVOD_((LOCAL_|CROSS_)?(RANK|SIZE)|CONTROLLER|STALL_\w+|GLOO_\w+)"
+)
+# ...and what describes one machine or one login.
+_HOSTS_OWN = re.compile(
+    r"HOME|USER|LOGNAME|SHELL|HOSTNAME|HOST|MAIL|DISPLAY|TMPDIR|TMP|TEMP|KRB5CCNAME"
+    r"|(SSH|XDG|DBUS|TMUX|GPG)\w*|\w*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+)
+_HOROVOD_VARIABLES = {
+    "fusion_threshold_mb": "FUSION_THRESHOLD",
+    "cycle_time_ms": "CYCLE_TIME",
+    "autotune_log_file": "AUTOTUNE_LOG",
+    "timeline_filename": "TIMELINE",
+    "log_hide_timestamp": "LOG_HIDE_TIME",
+}
+_DEFAULTS = {
+    "PYTHONUNBUFFERED": "1",
+    # These would fire before rankguard's timeouts, and name a victim.
+    "HOROVOD_STALL_CHECK_DISABLE": "1",
+    "HOROVOD_GLOO_TIMEOUT_SECONDS": "2000000",
+}
+
+
+def _horovod_env(horovod: Horovod) -> dict[str, str]:
+    env = {}
+    for key, value in horovod:
+        if key != "controller" and value is not None:
+            value = value * 2**20 if key == "fusion_threshold_mb" else value
+            text = str(int(value) if isinstance(value, bool) else value)
+            env[f"HOROVOD_{_HOROVOD_VARIABLES.get(key, key.upper())}"] = text
+    return env
+
+
+def host_spec(
+    loaded: LoadedJob, host: Host, local: bool, scratch: str, environ: Mapping[str, str]
+) -> dict[str, Any]:
+    """What a host's ranks have in common. Probes get the same, to see what a rank would."""
+    job = loaded.job
+    recipe_dir = f"{scratch}/recipe" if loaded.recipe_files else ""
+    return {
+        "command": [f"{recipe_dir}/{w}" if w in loaded.recipe_files else w for w in job.command],
+        "workdir": job.workdir,
+        "recipe_dir": recipe_dir,
+        "python": loaded.python_on(host),
+        "python_is_chosen": bool(host.python or job.python) or not job.setup,
+        "setup": list(job.setup),
+        "defaults": dict(_DEFAULTS),
+        "forwarded": {
+            name: value
+            for name, value in environ.items()
+            if not (_LAUNCHERS_OWN.fullmatch(name) or (not local and _HOSTS_OWN.fullmatch(name)))
+        },
+        "env": {**_horovod_env(job.horovod), **job.env, **host.env},
+    }
+
+
+def network_env(
+    launch: Launch, host: str, spec: Mapping[str, Any], crowded: bool
+) -> dict[str, str]:
+    """Interface names may differ between hosts, so each host's ranks get their own."""
+    name = launch.data.interfaces[host]
+    wanted = {
+        "OMPI_MCA_btl_tcp_if_include": name,
+        "FI_TCP_IFACE": name,
+        "FI_SOCKETS_IFACE": name,
+        "MPIR_CVAR_CH3_INTERFACE_HOSTNAME": launch.data.addresses[host],
+        "NCCL_SOCKET_IFNAME": f"={name}",  # without the =, NCCL takes it as a prefix
+        "GLOO_SOCKET_IFNAME": name,
+        "HOROVOD_GLOO_IFACE": name,
+    }
+    if crowded:  # ranks that spin while they wait would starve those with work
+        wanted["OMPI_MCA_mpi_yield_when_idle"] = "1"
+    chosen = {*spec["forwarded"], *spec["env"]}
+    excludes = ("OMPI_MCA_btl_tcp_if_exclude" in chosen) or sets_option(
+        launch.job.mpi_args, "btl_tcp_if_include", "btl_tcp_if_exclude"
+    )
+    if excludes:
+        chosen.add("OMPI_MCA_btl_tcp_if_include")
+    return {key: value for key, value in wanted.items() if key not in chosen}
+
+
+def proxy_exemption(spec: Mapping[str, Any], addresses: Sequence[str]) -> dict[str, str]:
+    """gRPC sends even local traffic to `http_proxy`. It reads the first of these that is set."""
+    env = {**spec["forwarded"], **spec["env"]}
+    earlier = env.get("no_grpc_proxy") or env.get("no_proxy") or ""
+    return {"no_grpc_proxy": ",".join(filter(None, [earlier, *dict.fromkeys(addresses)]))}
+
+
+def rank_spec(launch: Launch, place: Placement, gpus: Sequence[str]) -> dict[str, Any]:
+    job, size = launch.job, len(launch.placements)
+    env = {
+        "RANKGUARD_RANK": str(place.rank),
+        "RANKGUARD_SIZE": str(size),
+        "RANKGUARD_LOCAL_RANK": str(place.local_rank),
+    }
+    if job.pin_gpus and gpus:
+        env["CUDA_VISIBLE_DEVICES"] = gpus[place.local_rank % len(gpus)]
+        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the order in which nvidia-smi numbers them
+    guard = {
+        "rank": place.rank,
+        "size": size,
+        "barrier_every": job.sync.barrier_every,
+        "uneven_batches": job.sync.uneven_batches,
+        "non_finite": job.sync.non_finite,
+        "keep": job.checkpoint.keep,
+        "gloo": job.horovod.controller == "gloo",
+    }
+    if job.checkpoint.dir:
+        guard["checkpoint_dir"] = env["RANKGUARD_CHECKPOINT_DIR"] = job.checkpoint.dir
+    return {"env": env, "guard": guard}
+
+
+def script_of(words: Sequence[str]) -> str | None:
+    """The file that an interpreter is told to run, where that is plain to see."""
+    if not words or not re.fullmatch(r"python[\d.]*|(ba|z|da)?sh", os.path.basename(words[0])):
+        return None
+    for word in words[1:]:
+        if not word.startswith("-"):
+            return word
+        if not re.fullmatch(r"-[uBOEIsSevx]+", word):
+            return None
+    return None

@@ -1,0 +1,49 @@
+"""The code that is sent to hosts, so that they need no rankguard installed."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shlex
+from functools import cache
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+_START = "import sys; exec(eval(sys.stdin.buffer.readline()))"
+# If the job's Python is missing, another can still run the agent that reports it.
+_CHOOSE_PYTHON = (
+    'p=$1; shift; case $p in "~/"*) p=$HOME/${p#??};; esac; for p in "$p" python3 python; do '
+    'if command -v "$p" >/dev/null; then exec "$p" "$@"; fi; done; '
+    "echo rankguard-boot: no Python was found >&2"
+)
+
+
+@cache
+def _sources() -> tuple[str, dict[str, str]]:
+    paths = [_PACKAGE / "__init__.py"]
+    paths += [
+        path for name in ("wire", "guard", "agent") for path in (_PACKAGE / name).rglob("*.py")
+    ]
+    sources = {
+        str(path.relative_to(_PACKAGE.parent)): path.read_text("utf-8") for path in sorted(paths)
+    }
+    sources["sitecustomize.py"] = sources.pop("rankguard/guard/sitecustomize.py")
+    return hashlib.sha256(json.dumps(sources).encode()).hexdigest()[:20], sources
+
+
+def agent_argv(python: str, token: str) -> list[str]:
+    words = [python, "-I", "-S", "-c", _START, "rankguard-agent", token]
+    return ["/bin/sh", "-c", _CHOOSE_PYTHON, "sh", *words]
+
+
+def agent_command_line(python: str, token: str) -> str:
+    return f"exec {shlex.join(agent_argv(python, token))}"
+
+
+@cache
+def greeting(scratch: str, token: str, silence_limit_s: float | None) -> bytes:
+    """What the agent's Python reads first: the boot code, then its order."""
+    digest, sources = _sources()
+    order = {"scratch": scratch, "token": token, "silence_limit_s": silence_limit_s}
+    order_line = json.dumps({**order, "digest": digest, "sources": sources})
+    return f"{sources['rankguard/agent/boot.py']!a}\n{order_line}\n".encode()

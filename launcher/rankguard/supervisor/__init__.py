@@ -1,0 +1,1 @@
+"""The run loop: preflight, launch, watch, judge, clean up, and restart."""

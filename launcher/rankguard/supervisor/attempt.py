@@ -1,0 +1,158 @@
+"""One launch of a job, seen from the head: its messages, its evidence and its end."""
+
+from __future__ import annotations
+
+import binascii
+import os
+import queue
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from rankguard.diagnosis.snapshot import Limits, Snapshot
+from rankguard.health.cluster import Cluster
+from rankguard.health.network import Networks
+from rankguard.plan.model import Command, Launch, Placement
+from rankguard.supervisor import launching
+from rankguard.supervisor.tracker import Tracker, tick_s
+from rankguard.wire.messages import Message
+from rankguard.wire.report import Evidence, read_evidence
+
+_EVIDENCE_DEADLINE_S = 1.3
+_LAUNCHER_EXIT_S = 3.0
+_END_DEADLINE_S = 30
+
+
+class Attempt:
+    def __init__(
+        self,
+        cluster: Cluster,
+        placements: tuple[Placement, ...],
+        networks: Networks,
+        number: int,
+        limits: Limits,
+        on_output: Callable[[int, int, bytes], None],
+    ) -> None:
+        self.number = number
+        self.gpus: dict[str, list[str]] = {}
+        self.warnings: list[Message] = []
+        self.sigterm = False  # an agent has had it, as under scancel
+        self._cluster, self._fleet, self._on_output = cluster, cluster.fleet, on_output
+        self._launch = Launch(
+            cluster.job, placements, cluster.programs, self._fleet.scratch, f"attempt-{number}",
+            cluster.head, networks.control, networks.data,
+        )  # fmt: skip
+        self._names = list(dict.fromkeys([*(place.host for place in placements), cluster.head]))
+        self._inbox: queue.SimpleQueue[tuple[str, Message, float]] = queue.SimpleQueue()
+        servers = cluster.job.tensorflow is not None and cluster.job.tensorflow.ps > 0
+        self._tracker = Tracker(
+            self._launch.attempt, tuple(place.host for place in placements), self._names, limits,
+            cluster.job.timeouts.host_s, servers, time.monotonic(),
+        )  # fmt: skip
+        self._turn_s = tick_s(len(placements)) / 5
+
+    def start(self, words: list[str] | None = None) -> Command:
+        self._fleet.listener = self._receive
+        return launching.start(self._cluster, self._launch, self.number, words)
+
+    def _receive(self, host: str, message: Message) -> None:
+        """In the link's own thread, so that a flood of output never queues up in memory."""
+        if message["type"] == "output":
+            self._on_output(
+                message["rank"], message["stream"], binascii.a2b_base64(message["data"])
+            )
+        else:
+            self._inbox.put((host, message, time.monotonic()))
+
+    def _drain(self) -> None:
+        with suppress(queue.Empty):
+            for _ in range(self._inbox.qsize()):
+                host, message, when = self._inbox.get_nowait()
+                if message["type"] == "warning":
+                    self.warnings.append(message)
+                self.sigterm |= bool(message.get("sigterm"))
+                self._tracker.take(host, message, when)
+
+    def snapshot(self) -> Snapshot:
+        now = time.monotonic()  # first: a message must never look later than it was
+        self._drain()
+        snapshot = self._tracker.snapshot(now)
+        for name, host in snapshot.hosts.items():
+            if host.silent and not host.lost:
+                self._fleet.knock(name)
+        return snapshot
+
+    def next_snapshot(self) -> Snapshot:
+        time.sleep(self._turn_s)
+        return self.snapshot()
+
+    def _answering(self) -> list[str]:
+        return [n for n, host in self.snapshot().hosts.items() if not (host.silent or host.lost)]
+
+    def _ask(self, op: str, deadline_s: float, **args: Any) -> dict[str, Any]:
+        return self._fleet.ask_each(op, self._answering(), deadline_s, **args).results
+
+    def _evidence(self, deadline_s: float, **args: Any) -> dict[str, Any]:
+        return self._ask("evidence", deadline_s, py_spy=os.path.dirname(sys.executable), **args)
+
+    def look_closer(self) -> Snapshot:
+        """A snapshot with stacks, and with reports that are newer than the stacks."""
+        evidence: dict[int, Evidence] = {}
+        for host, found in self._evidence(_EVIDENCE_DEADLINE_S + self._turn_s).items():
+            evidence.update({each.rank: each for each in map(read_evidence, found["ranks"])})
+            self.gpus[host] = found["gpus"]
+        statuses = self._ask("status", 0.3 + self._turn_s)
+        self._drain()
+        for host, status in statuses.items():
+            self._tracker.take(host, {"type": "status", **status}, time.monotonic())
+        return replace(self.snapshot(), evidence=evidence)
+
+    def with_native_frames(
+        self, snapshot: Snapshot, ranks: Sequence[int], budget_s: float
+    ) -> Snapshot:
+        evidence = dict(snapshot.evidence)
+        spinning = [rank for rank in ranks if rank in evidence and evidence[rank].spinning][:4]
+        answers = (
+            self._evidence(budget_s + 0.5, ranks=spinning, native_s=budget_s) if spinning else {}
+        )
+        for found in answers.values():
+            for each in map(read_evidence, found["ranks"]):
+                evidence[each.rank] = replace(evidence[each.rank], spinning=each.spinning)
+        return replace(snapshot, evidence=evidence)
+
+    def nudge(self, ranks: Sequence[int]) -> None:
+        self._ask("nudge", 2, ranks=list(ranks))
+
+    def terminate(self) -> None:
+        self._ask("terminate", 2)
+
+    def end(self, all_exited: bool) -> dict[str, str]:
+        """Ends the job's processes on every host. Returns what went wrong in that, by host."""
+        fleet, hosts = self._fleet, self.snapshot().hosts
+        lost = [name for name in self._names if hosts[name].lost or not fleet.is_connected(name)]
+        killed = [name for name in lost if not fleet.is_connected(name)]
+        fleet.drop(*lost)
+        patience_s = _LAUNCHER_EXIT_S if all_exited else 0
+        reachable = [name for name in self._names if name not in lost]
+        requests = {name: {"patience_s": patience_s} for name in reachable}
+        # A silent host will end the job by itself, so it is not waited for.
+        silent = {name: requests.pop(name) for name in reachable if hosts[name].silent}
+        fleet.ask("end", silent, 0)
+        answers = fleet.ask("end", requests, _END_DEADLINE_S)
+        fleet.drop(*answers.errors, *silent)
+        # Where the agent was killed, a new one sweeps up after it.
+        fleet.connect(map(self._cluster.target, killed), within_s=2)
+        fleet.ask_each("end", filter(fleet.is_connected, killed), _LAUNCHER_EXIT_S)
+        self._drain()
+        problems = {
+            host: f"did not confirm the clean-up ({why})" for host, why in answers.errors.items()
+        }
+        for host, pids in answers.results.items():
+            if pids:
+                problems[host] = (
+                    f"has processes that SIGKILL did not end: {', '.join(map(str, pids))}"
+                )
+        return problems

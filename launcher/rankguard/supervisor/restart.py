@@ -1,0 +1,89 @@
+"""Whether to restart, when, and on which hosts. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rankguard.diagnosis.verdict import Verdict, hosts_text
+
+_INCURABLE = ("ok", "interrupted", "uneven_batches", "wrong_world")
+_AT_ONCE_S = 30
+_STEADY_S = 600
+_LONGEST_DELAY_S = 300
+
+
+@dataclass(frozen=True)
+class Ended:
+    verdict: Verdict
+    duration_s: float
+    hosts: tuple[str, ...]  # empty if it was never launched
+
+
+@dataclass(frozen=True)
+class Decision:
+    restart: bool
+    reason: str = ""  # why not
+    delay_s: float = 0.0
+    replace: tuple[str, ...] = ()
+
+
+def _singled_out(ended: Ended) -> set[str]:
+    blamed = set(ended.verdict.hosts)
+    return set() if blamed >= set(ended.hosts) and ended.verdict.kind != "host_lost" else blamed
+
+
+def _blamed_twice(history: Sequence[Ended]) -> list[str]:
+    earlier = set().union(*map(_singled_out, history[:-1]))
+    return [
+        host for host in history[-1].verdict.hosts if host in earlier & _singled_out(history[-1])
+    ]
+
+
+def _repeats(history: Sequence[Ended]) -> bool:
+    if len(history) < 2:
+        return False
+    before, last = history[-2:]
+    if (before.verdict.kind, before.verdict.step) != (last.verdict.kind, last.verdict.step):
+        return False
+    # Where no step is known, two long attempts may well have failed at different ones.
+    quick = max(before.duration_s, last.duration_s) < _AT_ONCE_S
+    return last.verdict.step is not None or quick or last.verdict.kind == "start_timeout"
+
+
+def pattern(history: Sequence[Ended]) -> str:
+    """What the attempts so far say together, if anything."""
+    last, notes = history[-1].verdict, []
+    if _repeats(history) and last.step is not None and last.kind != "host_lost":
+        batch = "" if last.batch is None else f" That is batch {last.batch} of epoch {last.epoch}"
+        batch += f", with shapes {last.shapes}." if batch and last.shapes else "." if batch else ""
+        notes.append(
+            f"Two attempts failed at step {last.step}, so the data or the code is the likely cause.{batch}"
+        )
+    hosts = _blamed_twice(history)
+    if hosts:
+        notes.append(f"More than one attempt failed on {hosts_text(hosts)}.")
+    return " ".join(notes)
+
+
+def decide(history: Sequence[Ended], most: int, spares: int, backoff_s: float) -> Decision:
+    last = history[-1]
+    kind, relaunching = last.verdict.kind, len(history) > 1 and not last.hosts
+    if kind in ("ok", "interrupted") or not most:
+        return Decision(False)
+    if kind in _INCURABLE or (kind == "preflight" and not relaunching):
+        return Decision(False, "a restart cannot cure this")
+    if len(history) > most:
+        return Decision(False, f"restart.max is {most}")
+    unusable = last.verdict.hosts if kind in ("host_lost", "preflight") else _blamed_twice(history)
+    if unusable and spares:
+        return Decision(True, replace=tuple(unusable))
+    if _repeats(history):
+        return Decision(False, "two attempts in a row failed in the same way")
+    fruitless = int(kind == "host_lost")  # the host needs a moment to come back
+    for before, after in reversed(list(zip(history, history[1:], strict=False))):
+        if after.duration_s > _STEADY_S or (after.verdict.step or 0) > (before.verdict.step or 0):
+            break
+        fruitless += 1
+    delay_s = backoff_s * 2 ** min(fruitless - 1, 20) if fruitless else 0
+    return Decision(True, delay_s=min(delay_s, max(backoff_s, _LONGEST_DELAY_S)))

@@ -1,0 +1,26 @@
+"""Requests to stop a run, from signals, from `rankguard stop`, or from the launcher's death."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rankguard.diagnosis.verdict import Verdict
+
+BY_SIGINT, BY_SIGTERM = 130, 143
+
+
+@dataclass
+class Stop:
+    cause: str = ""
+    exit_status: int = BY_SIGTERM
+    graceful: bool = True
+
+    def ask(self, cause: str, exit_status: int = BY_SIGTERM, graceful: bool = False) -> None:
+        """The first request names the cause. A later one can only cut the grace short."""
+        self.graceful &= graceful
+        if not self.cause:
+            self.cause, self.exit_status = cause, exit_status
+
+    def verdict(self, step: int | None = None) -> Verdict:
+        at = "" if step is None else f" at step {step}"
+        return Verdict("interrupted", f"Interrupted by {self.cause}{at}.", step=step)

@@ -1,0 +1,197 @@
+"""Watches one attempt until there is a verdict."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from dataclasses import asdict
+
+from rankguard.diagnosis import stragglers
+from rankguard.diagnosis.diagnose import concern, diagnose
+from rankguard.diagnosis.rules import endings
+from rankguard.diagnosis.snapshot import Snapshot
+from rankguard.diagnosis.verdict import Verdict, seconds, sentence, who
+from rankguard.job.schema import Job
+from rankguard.runs import records
+from rankguard.supervisor.attempt import Attempt
+from rankguard.supervisor.journal import Journal
+from rankguard.supervisor.stopping import Stop
+from rankguard.supervisor.tracker import tick_s
+from rankguard.wire.ranges import ranks_text
+
+_NUDGE_WORKS_WITHIN_S = 2.0
+_RATE_OVER_STATUSES = 5
+# Native frames are slow to take, and a hard deadline must be acted on at once.
+_NATIVE_HURRIED_S, _NATIVE_AT_LEISURE_S = 0.7, 10.0
+
+
+class Watch:
+    def __init__(self, attempt: Attempt, job: Job, journal: Journal, stop: Stop) -> None:
+        self._attempt, self._job, self._journal, self._stop = attempt, job, journal, stop
+        self._folder = f"attempt-{attempt.number}"
+        self._timeline = records.Timeline()
+        self.latest = attempt.snapshot()
+        self._statuses = deque([self.latest], maxlen=_RATE_OVER_STATUSES)
+        self._window_start = self.latest
+        self._windows: list[list[float] | None] = []
+        self._stall_began: float | None = None
+        self._next_warning = self._grace_ends = 0.0
+        self._nudged = False
+
+    def until_verdict(self) -> Verdict:
+        verdict = None
+        while verdict is None:
+            self.latest = self._attempt.next_snapshot()
+            self._take_requests()
+            if self._stop.cause:
+                verdict = self._stopping()
+                continue
+            try:
+                verdict = self._judge()
+                if verdict is None:
+                    self._observe()
+            except Exception as error:  # a fault of ours must not end a healthy job
+                self._journal.warn_once(
+                    f"a safeguard failed, and is skipped: {error!r}", "safeguard"
+                )
+                verdict = self._plain_ending()
+        self._save_progress(final=True)
+        return verdict
+
+    def _plain_ending(self) -> Verdict | None:
+        failed = [r.rank for r in self.latest.ranks if r.exit and (r.exit.code or r.exit.signal)]
+        crash = Verdict("crash", f"{sentence(ranks_text(failed))} failed.", ranks=tuple(failed))
+        return crash if failed else endings.finished(self.latest)
+
+    def _take_requests(self) -> None:
+        for request in self._journal.run.take_requests():
+            if request.startswith("stop"):
+                self._stop.ask("rankguard stop", graceful=request == "stop")
+            elif request == "stacks":
+                self._save_stacks(self._attempt.look_closer(), "stacks.json")
+        if self._attempt.sigterm:
+            self._stop.ask("SIGTERM", graceful=True)
+
+    def _stopping(self) -> Verdict | None:
+        ranks, now = self.latest.ranks, time.monotonic()
+        if self._stop.graceful and not self._grace_ends:
+            grace_s = self._job.timeouts.grace
+            self._grace_ends = now + grace_s
+            self._journal.event(
+                "notice", f"Sent SIGTERM. The ranks have {seconds(grace_s)} to finish."
+            )
+            self._attempt.terminate()
+        running = any(r.started and (r.exit is None or (r.wrapped and not r.gone)) for r in ranks)
+        if self._stop.graceful and running and now < self._grace_ends:
+            return None
+        return self._stop.verdict(max((rank.step for rank in ranks if rank.stage), default=None))
+
+    def _judge(self) -> Verdict | None:
+        verdict = diagnose(self.latest)
+        if verdict is None or verdict.kind == "ok":
+            return verdict
+        # Judged again with evidence and newer reports, in which the job may have moved on.
+        self.latest = self._attempt.look_closer()
+        verdict = diagnose(self.latest)
+        if verdict is None or verdict.kind == "ok":
+            return verdict
+        if verdict.kind == "hang" and self._job.nudge and not self._nudged and self._nudge(verdict):
+            return None
+        if verdict.kind in ("hang", "stale_checkpoint", "exit_hang", "start_timeout"):
+            hurried = self.latest.elapsed_s < self.latest.limits.auto_stop or any(
+                limit is not None
+                for limit in (self.latest.limits.step, self.latest.limits.collective)
+            )
+            budget_s = _NATIVE_HURRIED_S if hurried else _NATIVE_AT_LEISURE_S
+            self.latest = self._attempt.with_native_frames(self.latest, verdict.ranks, budget_s)
+        self._save_stacks(self.latest, f"{self._folder}/stacks.json")
+        return verdict
+
+    def _nudge(self, verdict: Verdict) -> bool:
+        self._attempt.nudge(verdict.ranks)
+        deadline, worked = time.monotonic() + _NUDGE_WORKS_WITHIN_S, False
+        while not worked and time.monotonic() < deadline:
+            snapshot = self._attempt.next_snapshot()
+            latest = diagnose(snapshot)
+            worked = snapshot.is_current and (latest is None or latest.kind == "ok")
+        self._nudged = not worked  # each new stall gets one try
+        outcome = "the job moved on" if worked else "that did not help"
+        message = f"nudged {who(self.latest, verdict.ranks)} with SIGSTOP and SIGCONT; {outcome}."
+        self._journal.event("warning", message, nudge={"ranks": verdict.ranks, "worked": worked})
+        return worked
+
+    def _observe(self) -> None:
+        self.pass_on_warnings()
+        self._timeline.add(self.latest)
+        since_status_s = self.latest.elapsed_s - self._statuses[-1].elapsed_s
+        if since_status_s >= 4 * tick_s(len(self.latest.ranks)) or len(self._statuses) == 1:
+            self._save_progress()
+            self._warn_of_stalls()
+            self._warn_of_stragglers()
+
+    def pass_on_warnings(self) -> None:
+        warnings, self._attempt.warnings = self._attempt.warnings, []
+        for warning in warnings:
+            rank, message = warning["rank"], warning["message"]
+            self._journal.warn_once(f"rank {rank}: {message}", key=message, ranks=[rank])
+        unguarded = [rank.rank for rank in self.latest.ranks if rank.unguarded]
+        if unguarded:
+            self._journal.warn_once(
+                f"{who(self.latest, unguarded)} unguarded: the command is not Python, or it "
+                "replaces PYTHONPATH. Exits, output and checkpoints are still watched.",
+                key="unguarded", ranks=unguarded,
+            )  # fmt: skip
+
+    def _warn_of_stalls(self) -> None:
+        now = self.latest.elapsed_s
+        if concern(self.latest) is None:
+            self._stall_began, self._next_warning = None, 0
+            return
+        if now < self._next_warning:
+            return
+        snapshot = self._attempt.look_closer()
+        stall = concern(snapshot)
+        if stall is not None:
+            if self._stall_began is None:
+                self._stall_began = now - snapshot.limits.auto_warn
+            self._next_warning = now + (now - self._stall_began)  # twice as long each time
+            self._save_stacks(snapshot, f"{self._folder}/stacks.json")
+            self._journal.event("warning", stall.summary, stall=asdict(stall))
+
+    def _warn_of_stragglers(self) -> None:
+        window_s = max(self.latest.limits.auto_warn / 6, 4 * self.latest.longest_gap_s)
+        if self.latest.elapsed_s - self._window_start.elapsed_s < window_s:
+            return
+        shares = stragglers.working_shares(self._window_start, self.latest)
+        self._window_start, self._windows = (
+            self.latest,
+            [*self._windows[-stragglers.WINDOWS :], shares],
+        )
+        found = stragglers.persistent(self._windows)
+        if found is not None:
+            self._journal.warn_once(
+                f"straggler: {who(self.latest, found.ranks)} worked {found.own_share:.0%} of the "
+                f"time and the others {found.others_share:.0%}, so they wait. Compare data and hardware.",
+                key=f"straggler {found.ranks}", ranks=found.ranks,
+            )  # fmt: skip
+
+    def _save_stacks(self, snapshot: Snapshot, name: str) -> None:
+        record = records.stacks_record(snapshot, self._attempt.gpus)
+        with self._journal.writing():
+            self._journal.run.write(name, {"time": time.time(), **record})
+
+    def _save_progress(self, final: bool = False) -> None:
+        rows = records.status_rows(self.latest, self._statuses[0])
+        self._statuses.append(self.latest)
+        run = self._journal.run
+        with self._journal.writing():
+            run.write(
+                "status.json", {"time": time.time(), "attempt": self._attempt.number, "ranks": rows}
+            )
+            if final or int(self.latest.elapsed_s) % 10 == 0:
+                self._timeline.add(self.latest, final)
+                hosts = self.latest.host_of[: len(self._timeline.samples[0]["steps"])]
+                run.write(
+                    f"{self._folder}/timeline.json",
+                    {"hosts": hosts, "samples": self._timeline.samples},
+                )

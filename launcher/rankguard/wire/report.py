@@ -1,0 +1,210 @@
+"""What an agent says of one rank. All times are ages, so no two hosts' clocks are compared."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Callable, TypeVar
+
+from rankguard.wire import WireError
+from rankguard.wire.terms import MPI
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Call:
+    operation: str = ""
+    kind: str = MPI
+    where: str = ""
+    group: int = 0
+    members: str = ""
+    seq: int = 0
+    root: int = -1
+    age_s: float = 0.0
+    open: bool = True
+    first: bool = False  # the first run of a graph, which may compile for long
+    certain: bool = False  # it cannot return unless its peers submit one of `names`
+    names: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How the rank's command ended."""
+
+    code: int = 0
+    signal: int = 0
+    out_of_memory: bool = False
+    by_launcher: bool = False
+    stderr: str = ""
+    age_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What the guard saw go wrong inside the rank. `kind` is a verdict's kind."""
+
+    kind: str = "crash"
+    message: str = ""
+    advice: str = ""
+    traceback: str = ""
+    where: str = ""
+    step: int = 0
+    ranks: tuple[int, ...] = ()
+    age_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Count:
+    """One pass over the data. -1 is not known (yet)."""
+
+    members: str = ""
+    serial: int = 0
+    step: int = 0
+    where: str = ""
+    planned: int = -1
+    ended: int = -1
+
+
+@dataclass(frozen=True)
+class World:
+    library: str = ""
+    rank: int = 0
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str = ""
+    age_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class RankReport:
+    rank: int = 0
+    started: bool = False
+    armed: bool = False
+    unguarded: bool = False  # it runs, but out of the guard's reach
+    stage: str = ""  # empty until a process takes the slot
+    stage_s: float = 0.0  # in this stage, or since the command started
+    returned: bool = False  # its main thread has
+    left_where: str = ""
+    shut_down: bool = False  # it has shut Horovod down
+    serving: bool = False  # it is in tf.distribute.Server.join, which never returns
+    wrapped: bool = False  # the guarded process is not the command itself
+    gone: bool = False  # the guarded process has ended
+    exit: Exit | None = None
+    failure: Failure | None = None
+    worlds: tuple[World, ...] = ()
+    step: int = 0
+    epoch: int = -1
+    batch: int = -1
+    shapes: str = ""
+    warm: bool = False  # past its first step
+    threaded: bool = False
+    phases: tuple[Phase, ...] = ()
+    counts: tuple[Count, ...] = ()
+    batches_seen: int = 0  # batches known to exist in the last of `counts`
+    stop_training: bool = False
+    resumed: str = ""
+    idle_s: float = 0.0  # since its last progress
+    quiet_s: float = 0.0  # since it last used CPU, did I/O or printed
+    waited_s: float = 0.0  # in collectives, in all
+    state: str = ""  # the kernel's letter; T is stopped
+    call: Call | None = None
+    recent: tuple[Call, ...] = ()
+    entered: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str = ""
+    line: int = 0
+    function: str = ""
+    source: str = ""
+    own: bool = False  # in the user's code
+
+
+@dataclass(frozen=True)
+class Thread:
+    name: str = ""
+    main: bool = False
+    cpu_percent: float = 0.0
+    frames: tuple[Frame, ...] = ()  # innermost first
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A closer look at a rank, taken on request."""
+
+    rank: int = 0
+    pid: int = 0
+    state: str = ""
+    cpu_percent: float = 0.0  # apart from MPI's and Horovod's own threads
+    memory_mb: float = 0.0
+    method: str = ""  # how the stacks were taken, or why there are none
+    threads: tuple[Thread, ...] = ()
+    spinning: tuple[Thread, ...] = ()
+
+
+def _record(kind: type[T], raw: Any, **nested: Callable[[Any], Any]) -> T:
+    if not isinstance(raw, dict):
+        raise WireError(f"{kind.__name__} is not an object")
+    types = _field_types(kind)
+    values = dict(raw)
+    for name, value in raw.items():
+        if name in nested:
+            values[name] = nested[name](value)
+        elif type(value) not in types.get(name, ()):
+            raise WireError(f"{kind.__name__} has a bad field {name!r}")
+    return kind(**values)
+
+
+@lru_cache(maxsize=None)
+def _field_types(kind: type) -> dict[str, tuple[type, ...]]:
+    return {
+        name: (float, int) if isinstance(default, float) else (type(default),)
+        for name, default in vars(kind()).items()
+    }
+
+
+def _each(read: Callable[[Any], T]) -> Callable[[Any], tuple[T, ...]]:
+    return lambda items: tuple(map(read, items))
+
+
+def _call(raw: Any) -> Call:
+    return _record(Call, raw, names=_each(str))
+
+
+_NESTED: dict[str, Callable[[Any], Any]] = {
+    "exit": lambda raw: _record(Exit, raw),
+    "failure": lambda raw: _record(Failure, raw, ranks=_each(int)),
+    "worlds": _each(lambda raw: _record(World, raw)),
+    "phases": _each(lambda raw: _record(Phase, raw)),
+    "counts": _each(lambda raw: _record(Count, raw)),
+    "call": _call,
+    "recent": _each(_call),
+    "entered": lambda raw: {str(group): int(seq) for group, seq in dict(raw).items()},
+}
+
+
+_threads = _each(lambda raw: _record(Thread, raw, frames=_each(lambda f: _record(Frame, f))))
+
+
+def _read(kind: type[T], raw: Any, **nested: Callable[[Any], Any]) -> T:
+    try:
+        return _record(kind, raw, **nested)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise WireError(f"bad {kind.__name__}: {error}") from None
+
+
+def read_report(raw: Any) -> RankReport:
+    return _read(RankReport, raw, **_NESTED)
+
+
+def read_exit(raw: Any) -> Exit:
+    return _read(Exit, raw)
+
+
+def read_evidence(raw: Any) -> Evidence:
+    return _read(Evidence, raw, threads=_threads, spinning=_threads)

@@ -1,0 +1,28 @@
+"""Tells the user's own source files from those of Python, libraries and rankguard."""
+
+from __future__ import annotations
+
+import os
+import re
+from functools import lru_cache
+
+_LIBRARY = re.compile(
+    r"/(site|dist)-packages/|/lib(64)?/python\d[\d.t]*/|/rankguard/(guard|wire)/"
+    r"|/sitecustomize\.py$|/__autograph_generated_file"
+)
+
+
+@lru_cache(maxsize=None)
+def is_user_file(path: str) -> bool:
+    if path.startswith("<"):
+        return False
+    return not _LIBRARY.search(path)
+
+
+def short_path(path: str, roots: list[str]) -> str:
+    """The path as the user would type it: relative to the first root that holds it."""
+    for root in roots:
+        prefix = root.rstrip(os.sep) + os.sep
+        if root and path.startswith(prefix):
+            return os.path.normpath(path[len(prefix) :])
+    return path

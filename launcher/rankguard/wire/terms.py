@@ -1,0 +1,41 @@
+"""Words that the guard, the agent and the diagnosis share."""
+
+# A guarded rank's stages. LEFT means that it can issue no more collectives.
+JOINING, RUNNING, RETURNED, LEFT = "joining", "running", "returned", "left"
+
+# Kinds of call. MPI matches by sequence number and HOROVOD by tensor name; STRATEGY is a step of
+# tf.distribute. The others are waits or work that no peer is bound to match.
+MPI, HOROVOD, STRATEGY, JOIN, MESSAGE, COMPUTE = (
+    "mpi",
+    "horovod",
+    "strategy",
+    "join",
+    "message",
+    "compute",
+)
+COLLECTIVE_KINDS = (MPI, HOROVOD, STRATEGY)
+
+BARRIER = "the step barrier"
+UNEVEN_ADVICE = (
+    "Give every rank the same number of batches (rankguard.shard does), or set "
+    "sync.uneven_batches to truncate or pad. If the script handles this itself, as with "
+    "hvd.join, set it to allow."
+)
+
+# The guard answers these with its stacks. See `guard.stack_signals`.
+GENTLE_SIGNAL, FORCEFUL_SIGNAL = 45, 46  # real-time signals, which scripts leave alone
+
+# Where launchers put a process's rank and the job's size, most specific first.
+LAUNCHER_VARIABLES = (
+    ("HOROVOD_RANK", "HOROVOD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+GUARD_SETTINGS = "RANKGUARD_GUARD"
+# Every process of a job inherits this variable. Clean-up finds them by it.
+JOB_MARKER = "RANKGUARD_JOB"
+
+# Output streams besides 1 and 2. A fatal traceback is logged, and shown only in the verdict.
+FATAL_STREAM = 3
+LAUNCHER_RANK = -1
