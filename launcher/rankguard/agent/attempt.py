@@ -55,6 +55,9 @@ class Attempt:
         self._directory = private_directory(os.path.join(scratch, self.name))
         self._slots = _place_for_slots(scratch, self.name, len(order["ranks"]))
         write_files(scratch, {**order["files"], "shim": self._shim_script(scratch)})
+        # Open MPI 4's daemons never run the head's `ssh`, but crash if there is no such file.
+        stand_in = os.path.join(private_directory(os.path.join(scratch, "bin")), "ssh")
+        os.close(os.open(stand_in, os.O_CREAT | os.O_RDONLY, 0o700))
         table, common = ProcessTable(), order["common"]
         # Open MPI leaves these behind when it is killed.
         for name in ("sm", "vader"):
@@ -95,6 +98,10 @@ class Attempt:
         if self._checkpoints is not None and self._checkpoints.changed_at is not None:
             status["checkpoint_age_s"] = time.monotonic() - self._checkpoints.changed_at
         return status
+
+    def terminate(self) -> None:
+        for rank in self.ranks:
+            rank.terminate()
 
     def nudge(self, numbers: list[int]) -> None:
         pids = [pid for rank in self.ranks if rank.number in numbers for pid in rank.tree(True)]

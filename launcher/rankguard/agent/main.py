@@ -102,7 +102,7 @@ class Agent:
             "prepare": self._prepare,
             "launch": lambda **args: self._current().launch(**args),
             "status": lambda: self._current().status(detailed=True),
-            "terminate": lambda: [rank.terminate() for rank in self._current().ranks],
+            "terminate": lambda: self._current().terminate(),
             "nudge": lambda ranks: self._current().nudge(ranks),
             "write": lambda files: write_files(self._scratch, files),
             "end": self._end,

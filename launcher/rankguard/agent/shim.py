@@ -72,8 +72,8 @@ def _watch(child: int, events: int) -> int:
     signalled: list[int] = []
     wake, woken = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(woken)
-    for number in _PASSED_BY_GROUP:
-        signal.signal(number, lambda received, _: signalled.append(received))
+    for passed in _PASSED_BY_GROUP:
+        signal.signal(passed, lambda received, _: signalled.append(received))
     signal.signal(signal.SIGCHLD, lambda *_: None)
     poller = select.poll()
     poller.register(events, 0)

@@ -114,6 +114,8 @@ def _main_thread_returned(original: Callable[[], None]) -> None:
         error = getattr(sys, "last_value", None)
         if error is not None and _ended_main(sys.last_traceback):
             _note_exception(error, sys.last_traceback)
+        if not _Process.exit_where and _Process.main_frame is not None:
+            _Process.exit_where = place(_Process.main_frame)
         recorder.note("stage", stage=terms.RETURNED, where=_Process.exit_where)
     original()
 

@@ -45,7 +45,10 @@ def imitating(original: Callable[..., Any]) -> Callable[[F], F]:
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Replaces `owner.name` by a call of `around(original, *args, **kwargs)`."""
+    """Replaces `owner.name` by a call of `around(original, *args, **kwargs)`.
+
+    `around` must take its own parameters by position only, or a caller's keyword could hit one.
+    """
     original = getattr(owner, name)
 
     @imitating(original)

@@ -47,9 +47,13 @@ def world_ranks(comm: Any) -> list[int]:
         world.Free()
 
 
+def _ranks_of_process_set(process_set_id: int) -> list[int]:
+    return list(horovod()._basics._get_process_set_ids_and_ranks()[process_set_id])
+
+
 def horovod_group(process_set_id: int) -> Group:
     if process_set_id not in _horovod_groups:
-        ranks = horovod()._basics._get_process_set_ids_and_ranks()[process_set_id]
+        ranks = _ranks_of_process_set(process_set_id)
         known = Known.horovod_ranks
         members = [known[rank] for rank in ranks] if known else ranks
         _horovod_groups[process_set_id] = Group("horovod", members)
@@ -71,9 +75,9 @@ def of_process_set(process_set_id: int) -> Barrier:
     key = ("horovod", process_set_id)
     if key not in _barriers:
         group = horovod_group(process_set_id)
-        process_set = horovod()._temp_process_set_object(process_set_id)
-        if not process_set.included():
+        if horovod().rank() not in _ranks_of_process_set(process_set_id):
             return alone()
+        process_set = horovod()._temp_process_set_object(process_set_id)
         _barriers[key] = Barrier(group, lambda: _agree_on_transport(process_set, group))
     return _barriers[key]
 

@@ -110,6 +110,8 @@ def _apply(
         document.data.pop("hostfile", None)
     if is_recipe and (names_hosts or "SLURM_JOB_NODELIST" in environ):
         document.data.pop("ranks", None)  # a recipe's count is for one machine
+    if is_recipe and not names_hosts and "SLURM_JOB_NODELIST" in environ:
+        document.data.pop("slots", None)
     for key, value, origin in overrides:
         document.set(tuple(key.split(".")), value, origin)
 
@@ -175,10 +177,10 @@ def _hosts(job: Job, document: Document, environ: Mapping[str, str]) -> tuple[Ho
             )
         folder = os.path.dirname(os.path.abspath(document.name)) if document.name else os.getcwd()
         return tuple(_with_absolute_python(host, folder) for host in hosts)
-    hosts = allocated_hosts(environ) or (Host("localhost", job.ranks or 1),)
-    if "slots" in job.model_fields_set:
-        return tuple(replace(host, slots=job.slots) for host in hosts)
-    return hosts
+    allocated = allocated_hosts(environ)
+    if allocated and "slots" in job.model_fields_set:
+        return tuple(replace(host, slots=job.slots) for host in allocated)
+    return allocated or (Host("localhost", job.ranks or job.slots),)
 
 
 def _with_absolute_python(host: Host, folder: str) -> Host:

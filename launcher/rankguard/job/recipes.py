@@ -31,7 +31,8 @@ class Recipe:
 
 def _folder() -> Path:
     spec = find_spec("rankguard.recipes")
-    assert spec is not None and spec.origin is not None
+    if spec is None or spec.origin is None:
+        raise JobError("", "this installation has no recipes. Install rankguard again with pip.")
     return Path(spec.origin).parent
 
 

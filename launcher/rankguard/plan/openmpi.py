@@ -8,19 +8,21 @@ RANK_VARIABLE = "OMPI_COMM_WORLD_RANK"
 
 
 def _settings(launch: Launch) -> list[tuple[str, str, str]]:
+    selector = launch.control.selector
     # No tree: it would need SSH between the workers.
     if launch.programs.family == "openmpi4":
         return [
             ("--mca", "plm_rsh_agent", launch.ssh),
             ("--mca", "plm_rsh_no_tree_spawn", "1"),
-            ("--mca", "oob_tcp_if_include", launch.control.selector),
+            ("--mca", "oob_tcp_if_include", selector),
             ("--mca", "orte_keep_fqdn_hostnames", "1"),
             ("--mca", "orte_tmpdir_base", f"{launch.scratch}/{launch.attempt}"),
         ]
     return [
         ("--prtemca", "plm_ssh_agent", launch.ssh),
         ("--prtemca", "plm_ssh_no_tree_spawn", "1"),
-        ("--prtemca", "prte_if_include", launch.control.selector),
+        # Version 5 refuses loopback here. On one machine it has no daemons to reach anyway.
+        *[("--prtemca", "prte_if_include", selector)] * (selector != "lo"),
         ("--prtemca", "prte_keep_fqdn_hostnames", "1"),
         ("--prtemca", "prte_tmpdir_base", f"{launch.scratch}/{launch.attempt}"),
     ]

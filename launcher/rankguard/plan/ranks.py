@@ -73,12 +73,14 @@ def host_spec(
 
 
 def network_env(
-    launch: Launch, host: str, spec: Mapping[str, Any], crowded: bool
+    launch: Launch, host: str, spec: Mapping[str, Any], rdma_ports: Sequence[str], crowded: bool
 ) -> dict[str, str]:
     """Interface names may differ between hosts, so each host's ranks get their own."""
     name = launch.data.interfaces[host]
     wanted = {
         "OMPI_MCA_btl_tcp_if_include": name,
+        # UCX would use only what is listed, so the fast devices are listed too.
+        "UCX_NET_DEVICES": ",".join([*(port.replace("/", ":") for port in rdma_ports), name]),
         "FI_TCP_IFACE": name,
         "FI_SOCKETS_IFACE": name,
         "MPIR_CVAR_CH3_INTERFACE_HOSTNAME": launch.data.addresses[host],
@@ -114,7 +116,7 @@ def rank_spec(launch: Launch, place: Placement, gpus: Sequence[str]) -> dict[str
     if job.pin_gpus and gpus:
         env["CUDA_VISIBLE_DEVICES"] = gpus[place.local_rank % len(gpus)]
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the order in which nvidia-smi numbers them
-    guard = {
+    guard: dict[str, Any] = {
         "rank": place.rank,
         "size": size,
         "barrier_every": job.sync.barrier_every,

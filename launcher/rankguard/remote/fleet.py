@@ -73,7 +73,7 @@ class Fleet:
             if not self.is_connected(target.name):
                 self.drop(target.name)
                 self._targets[target.name] = target
-                pending[target.name] = done = Future()
+                pending[target.name] = done = Future[Any]()
                 threading.Thread(target=self._start, args=(target, done), daemon=True).start()
         rounds = len(pending) // _AT_ONCE + 1
         self._wait(pending.values(), min(within_s, rounds * 3 * _AGENT_START_S))

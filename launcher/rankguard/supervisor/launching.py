@@ -43,13 +43,14 @@ def _orders(cluster: Cluster, launch: Launch, attempt: int) -> dict[str, dict[st
     enter = ssh.enter_script(marker, launchers.search_path(launch.programs), cluster.environ)
     configs = _tensorflow_configs(cluster, launch)
     on_kernel = Counter(facts[place.host]["kernel_id"] for place in launch.placements)
-    orders = {}
+    orders: dict[str, dict[str, Any]] = {}
     for name in dict.fromkeys([*counts, cluster.head]):
         common = cluster.spec(name)
         common["env"]["RANKGUARD_ATTEMPT"] = str(attempt)
         if name in counts:
             crowded = on_kernel[facts[name]["kernel_id"]] > facts[name]["cores"]
-            common["env"].update(ranks.network_env(launch, name, common, crowded))
+            ports = facts[name]["rdma_ports"]
+            common["env"].update(ranks.network_env(launch, name, common, ports, crowded))
         if configs:
             common["env"].update(
                 ranks.proxy_exemption(common, list(launch.data.addresses.values()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from rankguard.diagnosis.verdict import Verdict, hosts_text
 
@@ -81,7 +82,7 @@ def decide(history: Sequence[Ended], most: int, spares: int, backoff_s: float) -
     if _repeats(history):
         return Decision(False, "two attempts in a row failed in the same way")
     fruitless = int(kind == "host_lost")  # the host needs a moment to come back
-    for before, after in reversed(list(zip(history, history[1:], strict=False))):
+    for before, after in reversed(list(pairwise(history))):
         if after.duration_s > _STEADY_S or (after.verdict.step or 0) > (before.verdict.step or 0):
             break
         fruitless += 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, Callable, TypeVar
 
 from rankguard.wire import WireError
@@ -150,7 +149,7 @@ class Evidence:
 def _record(kind: type[T], raw: Any, **nested: Callable[[Any], Any]) -> T:
     if not isinstance(raw, dict):
         raise WireError(f"{kind.__name__} is not an object")
-    types = _field_types(kind)
+    types = _FIELD_TYPES[kind]
     values = dict(raw)
     for name, value in raw.items():
         if name in nested:
@@ -160,12 +159,13 @@ def _record(kind: type[T], raw: Any, **nested: Callable[[Any], Any]) -> T:
     return kind(**values)
 
 
-@lru_cache(maxsize=None)
-def _field_types(kind: type) -> dict[str, tuple[type, ...]]:
-    return {
+_FIELD_TYPES: dict[type, dict[str, tuple[type, ...]]] = {
+    kind: {
         name: (float, int) if isinstance(default, float) else (type(default),)
         for name, default in vars(kind()).items()
     }
+    for kind in (Call, Exit, Failure, Count, World, Phase, RankReport, Frame, Thread, Evidence)
+}
 
 
 def _each(read: Callable[[Any], T]) -> Callable[[Any], tuple[T, ...]]:

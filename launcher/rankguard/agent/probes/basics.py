@@ -51,6 +51,7 @@ def facts(
         "programs": {name: shutil.which(name, path=daemon_path) for name in programs},
         "cores": len(os.sched_getaffinity(0)),
         "gpus": gpu.visible(env) if count_gpus else [],
+        "rdma_ports": [p["port"] for p in gpu.infiniband() if p["state"].endswith("ACTIVE")],
         "interfaces": network.interfaces(),
         "reached_at": [*os.environ.get("SSH_CONNECTION", "").split()[2:3], ""][0],
     }

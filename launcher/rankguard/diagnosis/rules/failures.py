@@ -57,7 +57,8 @@ def _headline(message: str) -> str:
     if "Graph execution error" in message[:100] or "in user code" in message[:100]:
         rest = [line for line in lines[1:] if not re.match(r"File |\[\[|Node:|Detected at", line)]
         telling = next((line for line in rest if recognize(line)), rest[-1] if rest else "")
-        return f"{lines[0].partition(':')[0]}: {telling}"[:300]
+        kind = lines[0].partition(":")[0]
+        return f"{kind}: {telling.removeprefix(f'{kind}: ')}"[:300]
     return lines[0][:300] if lines else ""
 
 

@@ -52,14 +52,14 @@ def _is_default(strategy: Any) -> bool:
     return type(strategy).__name__.startswith("_Default")
 
 
-def _created(original: Method, strategy: Any, *args: Any, **kwargs: Any) -> None:
+def _created(original: Method, strategy: Any, /, *args: Any, **kwargs: Any) -> None:
     original(strategy, *args, **kwargs)
     if not _is_default(strategy):
         lifecycle.take_slot()
         peers.Known.coordinator |= "ParameterServer" in type(strategy).__name__
 
 
-def _workers_meet(original: Method, strategy: Any, *args: Any, **kwargs: Any) -> None:
+def _workers_meet(original: Method, strategy: Any, /, *args: Any, **kwargs: Any) -> None:
     with stepping_aside("MultiWorkerMirroredStrategy"):
         lifecycle.joining()
     original(strategy, *args, **kwargs)
@@ -72,7 +72,7 @@ def _workers_meet(original: Method, strategy: Any, *args: Any, **kwargs: Any) ->
             recorder.note("world", library="tf.distribute", rank=0, size=1)
 
 
-def _run(original: Method, strategy: Any, *args: Any, **kwargs: Any) -> Any:
+def _run(original: Method, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _is_default(strategy):
         return original(strategy, *args, **kwargs)
     if not sys.modules["tensorflow"].executing_eagerly():
@@ -91,11 +91,15 @@ def _recorded(label: str, call: Callable[[], Any], is_step: bool = True) -> Any:
         recorder.leave(ticket, site if is_step else None, waiting=False)
 
 
-def _distribute(original: Method, strategy: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+def _distribute(original: Method, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
     if splits_batches(strategy) and not Sizes.checked:
         with stepping_aside("the sizes of batches"):
-            dataset = datasets.checked_for_replicas(dataset, strategy.num_replicas_in_sync)
-    return original(strategy, dataset, *args, **kwargs)
+            replicas = strategy.num_replicas_in_sync
+            if args:
+                args = (datasets.checked_for_replicas(args[0], replicas), *args[1:])
+            else:
+                kwargs["dataset"] = datasets.checked_for_replicas(kwargs["dataset"], replicas)
+    return original(strategy, *args, **kwargs)
 
 
 def _serve(original: Method, server: Any) -> None:
@@ -104,11 +108,11 @@ def _serve(original: Method, server: Any) -> None:
     original(server)
 
 
-def _coordinate(name: str, original: Method, *args: Any, **kwargs: Any) -> Any:
+def _coordinate(name: str, original: Method, /, *args: Any, **kwargs: Any) -> Any:
     recorder.start_counting_steps()
     return _recorded(f"coordinator.{name}", lambda: original(*args, **kwargs), is_step=False)
 
 
-def _finished_remotely(original: Method, *args: Any) -> None:
+def _finished_remotely(original: Method, /, *args: Any, **kwargs: Any) -> Any:
     recorder.finish_steps()
-    original(*args)
+    return original(*args, **kwargs)

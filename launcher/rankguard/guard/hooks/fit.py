@@ -98,7 +98,7 @@ class Fit:
 
         return catch_stop_iteration
 
-    def begin_epoch(self, epoch: int) -> None:
+    def begin_epoch(self, epoch: int, logs: Any = None) -> None:
         self._epoch, self._pass = epoch, None
         if self.barrier is not None and self._compares_counts and self.handler is not None:
             planned = self.handler.inferred_steps
@@ -111,7 +111,7 @@ class Fit:
             self._pass = counts.WatchedPass(self.barrier.group, planned)
         self._done = 0
 
-    def begin_batch(self, batch: int) -> None:
+    def begin_batch(self, batch: int, logs: Any = None) -> None:
         self._batch = batch
         if self._counts_steps:
             recorder.position(self._epoch, batch)
@@ -119,9 +119,9 @@ class Fit:
         sized = self.handler is not None and self.handler._adapter.get_size() is not None
         Hints.batch_exists = sized or (batch == 0 and self._epoch == 0)
 
-    def end_batch(self, last_batch: int, logs: Any) -> None:
+    def end_batch(self, batch: int, logs: Any = None) -> None:
         Hints.batch_exists = False
-        steps, self._done = last_batch + 1 - self._batch, last_batch + 1
+        steps, self._done = batch + 1 - self._batch, batch + 1
         if self._pass is not None:
             self._pass.seen(self._done)
         if not self._counts_steps:

@@ -44,7 +44,7 @@ def no_other_thread_can_submit() -> bool:
     return True
 
 
-def _initialize(original: Method, *args: Any, **kwargs: Any) -> None:
+def _initialize(original: Method, /, *args: Any, **kwargs: Any) -> None:
     with stepping_aside("Horovod"):
         lifecycle.joining()
     original(*args, **kwargs)
@@ -77,7 +77,7 @@ def _is_eager() -> bool:
     return bool(sys.modules["tensorflow"].executing_eagerly())
 
 
-def _operate(name: str, original: Method, *args: Any, **kwargs: Any) -> Any:
+def _operate(name: str, original: Method, /, *args: Any, **kwargs: Any) -> Any:
     ticket = 0
     if _is_eager() and peers.horovod() is not None:
         with stepping_aside("Horovod's operations"):
@@ -96,7 +96,7 @@ def _operate(name: str, original: Method, *args: Any, **kwargs: Any) -> Any:
             recorder.leave(ticket, site)
 
 
-def _join(original: Method, *args: Any, **kwargs: Any) -> Any:
+def _join(original: Method, /, *args: Any, **kwargs: Any) -> Any:
     if not _is_eager() or peers.horovod() is None:
         return original(*args, **kwargs)
     return joined_while(lambda: original(*args, **kwargs))

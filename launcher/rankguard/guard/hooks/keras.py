@@ -37,9 +37,9 @@ def watch_callbacks(module: Any) -> None:
     callbacks = getattr(module, "CallbackList", None)
     if callbacks is None or callbacks.__module__ != module.__name__:
         return
-    wrap(callbacks, "on_epoch_begin", _epoch_begins)
-    wrap(callbacks, "on_train_batch_begin", _batch_begins)
-    wrap(callbacks, "on_train_batch_end", _batch_ends)
+    wrap(callbacks, "on_epoch_begin", functools.partial(_tell_fit, Fit.begin_epoch))
+    wrap(callbacks, "on_train_batch_begin", functools.partial(_tell_fit, Fit.begin_batch))
+    wrap(callbacks, "on_train_batch_end", functools.partial(_tell_fit, Fit.end_batch))
     wrap(callbacks, "on_test_batch_end", _progress)
     wrap(callbacks, "on_predict_batch_end", _progress)
 
@@ -49,12 +49,12 @@ def watch_data(module: Any) -> None:
     wrap(module.DataHandler, "_configure_dataset_and_inferred_steps", _data_is_distributed)
 
 
-def _in_phase(name: str, original: Method, *args: Any, **kwargs: Any) -> Any:
+def _in_phase(name: str, original: Method, /, *args: Any, **kwargs: Any) -> Any:
     with phase(name):
         return original(*args, **kwargs)
 
 
-def _fit(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _fit(original: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     outer, _current.fit = _current.fit, None
     if recorder.owns_slot:
         with stepping_aside("Keras's fit"):
@@ -72,7 +72,7 @@ def _fit(original: Method, model: Any, *args: Any, **kwargs: Any) -> Any:
         _current.fit = outer
 
 
-def _data_arrives(original: Method, handler: Any, *args: Any, **kwargs: Any) -> None:
+def _data_arrives(original: Method, handler: Any, /, *args: Any, **kwargs: Any) -> None:
     original(handler, *args, **kwargs)
     fit = _current.fit
     if fit is not None and fit.handler is None:
@@ -80,42 +80,28 @@ def _data_arrives(original: Method, handler: Any, *args: Any, **kwargs: Any) -> 
             fit.attach(handler)
 
 
-def _data_is_distributed(original: Method, handler: Any, strategy: Any, *args: Any) -> None:
+def _data_is_distributed(original: Method, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Arrays become a pipeline whose batch sizes only Keras knows."""
     with stepping_aside("the sizes of batches"):
-        adapter = handler._adapter
+        strategy, adapter = args[0], handler._adapter
         if distribute.splits_batches(strategy) and hasattr(adapter, "slice_inputs"):
             last = adapter.partial_batch_size() or adapter.batch_size()
             datasets.warn_of_empty_replicas(last, strategy.num_replicas_in_sync)
             distribute.Sizes.checked = True
     try:
-        original(handler, strategy, *args)
+        return original(handler, *args, **kwargs)
     finally:
         distribute.Sizes.checked = False
 
 
-def _tell_fit(callbacks: Any, event: Callable[[Fit], None]) -> None:
+def _tell_fit(event: Method, original: Method, callbacks: Any, /, *args: Any, **kwargs: Any) -> Any:
     fit = _current.fit
     if fit is not None and getattr(callbacks, "model", None) is fit.model:
         with stepping_aside("the steps of fit"):
-            event(fit)
+            event(fit, *args, **kwargs)
+    return original(callbacks, *args, **kwargs)
 
 
-def _epoch_begins(original: Method, callbacks: Any, epoch: int, *args: Any, **kwargs: Any) -> Any:
-    _tell_fit(callbacks, lambda fit: fit.begin_epoch(epoch))
-    return original(callbacks, epoch, *args, **kwargs)
-
-
-def _batch_begins(original: Method, callbacks: Any, batch: int, *args: Any, **kwargs: Any) -> Any:
-    _tell_fit(callbacks, lambda fit: fit.begin_batch(batch))
-    return original(callbacks, batch, *args, **kwargs)
-
-
-def _batch_ends(original: Method, callbacks: Any, batch: int, logs: Any = None) -> Any:
-    _tell_fit(callbacks, lambda fit: fit.end_batch(batch, logs))
-    return original(callbacks, batch, logs)
-
-
-def _progress(original: Method, *args: Any, **kwargs: Any) -> Any:
+def _progress(original: Method, /, *args: Any, **kwargs: Any) -> Any:
     recorder.moved()
     return original(*args, **kwargs)

@@ -58,7 +58,7 @@ def watch(mpi: Any) -> None:
             recorder.note("world", library="MPI", rank=rank, size=size)
         lifecycle.joined()
 
-    def initialize(original: Method, *args: Any, **kwargs: Any) -> Any:
+    def initialize(original: Method, /, *args: Any, **kwargs: Any) -> Any:
         with stepping_aside("MPI"):
             lifecycle.joining()
         result = original(*args, **kwargs)

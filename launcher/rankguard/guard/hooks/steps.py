@@ -42,7 +42,7 @@ def watch_sessions(module: Any) -> None:
     wrap(module.BaseSession, "_do_run", _run_session)
 
 
-def _call_function(original: Method, function: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_function(original: Method, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     contents = None
     if recorder.owns_slot and sys.modules["tensorflow"].executing_eagerly():
         if not hasattr(function, "rankguard_step"):
@@ -55,12 +55,11 @@ def _call_function(original: Method, function: Any, *args: Any, **kwargs: Any) -
     return _run(contents, function.graph.name, lambda: original(function, *args, **kwargs))
 
 
-def _run_session(
-    original: Method, session: Any, handle: Any, targets: Any, fetches: Any, *args: Any
-) -> Any:
+def _run_session(original: Method, session: Any, /, *args: Any, **kwargs: Any) -> Any:
     contents = None
     if recorder.owns_slot:
         with stepping_aside("a session"):
+            _, targets, fetches = args[:3]
             known = _session_contents.setdefault(session, {})
             key = frozenset([*targets, *(tensor.op for tensor in fetches)])
             if key not in known:
@@ -69,8 +68,8 @@ def _run_session(
                 known[key] = _scan(session.graph, graphs.needed_for(key), always=False)
             contents = known[key]
     if contents is None:
-        return original(session, handle, targets, fetches, *args)
-    return _run(contents, "session.run", lambda: original(session, handle, targets, fetches, *args))
+        return original(session, *args, **kwargs)
+    return _run(contents, "session.run", lambda: original(session, *args, **kwargs))
 
 
 def _scan(graph: Any, operations: Any, always: bool = True) -> graphs.Contents | None:

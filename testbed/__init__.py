@@ -1,0 +1,1 @@
+"""Real hosts for the tests and benchmarks, made from Linux namespaces on one machine."""

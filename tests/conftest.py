@@ -1,0 +1,39 @@
+import os
+import shutil
+
+import pytest
+from support import JOBS, need
+
+from testbed import hosts
+from testbed.lab import Lab
+
+
+def _used(lab):
+    """Every test that runs a job also proves that nothing outlives it."""
+    with lab:
+        shutil.copytree(JOBS, lab.work, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__*"))
+        lab.work.chmod(0o755)
+        yield lab
+        try:
+            hosts.wait_for(lambda: not lab.leftovers(), "the job's processes to end", 20)
+        except TimeoutError:
+            pytest.fail(f"left running: {lab.leftovers()}")
+
+
+@pytest.fixture
+def local():
+    yield from _used(Lab())
+
+
+@pytest.fixture
+def cluster(request):
+    need(os.geteuid() == 0, "hosts in namespaces need root")
+    for tool in hosts.TOOLS:
+        need(shutil.which(tool), f"{tool} is not installed")
+    with hosts.Cluster(getattr(request, "param", 3)) as made:
+        yield made
+
+
+@pytest.fixture
+def remote(cluster):
+    yield from _used(Lab(cluster))

@@ -1,0 +1,67 @@
+"""tf.distribute scripts that never import rankguard. argv[1] picks one."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+import tensorflow as tf
+
+variant, rank = sys.argv[1], int(os.environ["RANKGUARD_RANK"])
+first_attempt = os.environ["RANKGUARD_ATTEMPT"] == "1"
+
+
+def freeze_when_told():
+    while not os.path.exists("freeze"):
+        time.sleep(0.05)
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def two_replicas():
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+if variant == "empty_replicas":
+    strategy = two_replicas()
+    for examples, hidden in [(102, False), (102, True), (101, False), (101, True)]:
+        data = tf.data.Dataset.range(examples)
+        data = (data.filter(lambda _: True) if hidden else data).batch(100)
+        last = list(strategy.experimental_distribute_dataset(dataset=data))[-1]
+        print("last batch", [len(part) for part in strategy.experimental_local_results(last)])
+elif variant == "empty_replica_in_fit":
+    with two_replicas().scope():
+        model = tf.keras.Sequential([tf.keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+    model.fit(np.ones((101, 2)), np.ones(101), batch_size=100, epochs=3, verbose=0)
+elif variant.startswith("workers"):
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    step = tf.function(lambda: strategy.reduce("SUM", strategy.run(lambda: tf.constant(1.0)), None))
+    for index in range(9):
+        if (rank, index, variant) == (1, 5, "workers_sleep"):
+            time.sleep(3600)  # at: worker
+        if (rank, index, variant) == (1, 5, "workers_exit"):
+            sys.exit()
+        step()
+elif variant == "servers":
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    if resolver.task_type != "chief":
+        server = tf.distribute.Server(resolver.cluster_spec(), resolver.task_type, resolver.task_id)
+        if resolver.task_type == "ps" and first_attempt:
+            threading.Thread(target=freeze_when_told, daemon=True).start()
+        server.join()
+    strategy = tf.distribute.ParameterServerStrategy(resolver)
+    coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+    with strategy.scope():
+        count = tf.Variable(0)
+    add = tf.function(lambda: count.assign_add(1))
+    for index in range(40):
+        coordinator.schedule(add)
+        coordinator.join()
+        time.sleep(0.02)
+        if index == 10:
+            open("freeze", "w").close()
+    print("counted", int(count))

@@ -1,0 +1,45 @@
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from testbed.hosts import CHECKOUT
+
+JOBS = Path(__file__).parent / "jobs"
+TWO_HOSTS = ["n1:1", "n2:1"]
+
+
+def need(present, otherwise):
+    if not present:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(otherwise)
+
+
+def python_of(environment):
+    """One of the extra environments that `make test` builds."""
+    folder = CHECKOUT / ".venvs" / environment
+    need((folder / ".ready").exists(), f"{folder} is not built; run `make test`")
+    return str(folder / "bin/python")
+
+
+def system_mpi():
+    """Job keys and variables that choose Debian's Open MPI 4."""
+    need(os.path.exists("/usr/bin/orted"), "Open MPI 4 is not installed")
+    return {"python": python_of("system-mpi"), "env": {"PATH": "/usr/bin:/bin"}}
+
+
+def line(script, mark):
+    """`script.py:N`, for the line that ends in `# at: MARK`."""
+    lines = (JOBS / script).read_text().splitlines()
+    (number,) = [n for n, text in enumerate(lines, 1) if text.endswith(f"# at: {mark}")]
+    return f"{script}:{number}"
+
+
+def blamed(outcome):
+    verdict = outcome.verdict
+    return outcome.status, verdict["kind"], verdict["ranks"]
+
+
+def accuracy(outcome):
+    assert outcome.status == 0, outcome
+    return float(re.findall(r"held-out accuracy: ([\d.]+)", outcome.out)[-1])

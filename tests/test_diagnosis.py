@@ -1,0 +1,197 @@
+"""The pure functions: verdicts from snapshots, and restart decisions from verdicts."""
+
+import math
+from dataclasses import asdict, replace
+
+import pytest
+
+from rankguard.cli.verdicts import verdict_text
+from rankguard.diagnosis.diagnose import concern, diagnose
+from rankguard.diagnosis.known_errors import recognize
+from rankguard.diagnosis.snapshot import HostState, Limits, Snapshot
+from rankguard.diagnosis.verdict import Verdict
+from rankguard.supervisor.restart import Ended, decide
+from rankguard.supervisor.tracker import Tracker
+from rankguard.wire.report import Call, Count, Exit, Failure, RankReport
+
+HOUR = 3600.0
+
+
+def rank(**fields):
+    usual = {"started": True, "armed": True, "stage": "running", "step": 20, "warm": True}
+    return RankReport(**{**usual, "entered": {"1": 20}, **fields})
+
+
+def waiting(age_s=HOUR, members="0-1", **call):
+    usual = {"operation": "comm.allreduce", "group": 1, "seq": 21}
+    blocked = Call(**{**usual, **call}, members=members, age_s=age_s)
+    entered = {"1": 20, str(blocked.group): blocked.seq}
+    return rank(call=blocked, recent=(blocked,), entered=entered, idle_s=age_s, quiet_s=age_s)
+
+
+def asleep(age_s=HOUR, **fields):
+    return rank(**{"idle_s": age_s, "quiet_s": age_s, **fields})
+
+
+def crashed(message, age_s):
+    return rank(failure=Failure(message=message, traceback="Traceback", age_s=age_s))
+
+
+def snapshot(*ranks, silent=(), **fields):
+    hosts = tuple(f"n{number}" for number in range(len(ranks)))
+    numbered = tuple(replace(each, rank=number) for number, each in enumerate(ranks))
+    return Snapshot(
+        numbered, hosts, {host: HostState(silent=host in silent) for host in hosts}, **fields
+    )
+
+
+def blamed(*ranks, **fields):
+    verdict = diagnose(snapshot(*ranks, **fields))
+    return verdict and (verdict.kind, list(verdict.ranks))
+
+
+@pytest.mark.parametrize(
+    "late",
+    [
+        asleep(quiet_s=0),
+        asleep(warm=False),
+        asleep(stage="", unguarded=True),
+        asleep(idle_s=1),
+        asleep(call=Call(kind="compute", first=True)),
+    ],
+    ids=["busy", "in its first step", "unguarded", "making progress", "compiling"],
+)
+def test_auto_only_warns_while_the_awaited_rank_may_be_working(late):
+    assert blamed(waiting(), late) is None
+    assert concern(snapshot(waiting(), late)).ranks == (1,)
+    assert blamed(waiting(), late, limits=Limits(collective=60)) == ("hang", [1])
+
+
+def test_auto_stops_after_ten_minutes_or_five_times_the_longest_gap():
+    assert blamed(waiting(590), asleep(590)) is None
+    assert blamed(waiting(610), asleep(610)) == ("hang", [1])
+    assert blamed(waiting(610), asleep(610), longest_gap_s=130) is None
+    assert blamed(waiting(), asleep(), limits=Limits(collective=math.inf, step=math.inf)) is None
+
+
+def test_load_inside_a_step_is_no_sign_of_life():
+    assert blamed(asleep(quiet_s=0, call=Call(kind="compute"))) == ("hang", [0])
+
+
+def test_no_deadline_passes_during_or_just_after_an_outage():
+    limits = Limits(collective=5)
+    assert blamed(waiting(), asleep(), limits=limits, silent=["n1"]) is None
+    assert blamed(waiting(), asleep(), limits=limits, unsheltered_s=4) is None
+
+
+def test_waits_are_followed_to_the_rank_that_waits_for_no_one():
+    middle = waiting(members="1-2", group=2, seq=5)
+    assert blamed(waiting(), middle, asleep(entered={"2": 4})) == ("hang", [2])
+
+
+def test_rank_that_has_done_its_part_and_left_is_not_blamed():
+    done = rank(stage="left", entered={"1": 21})
+    assert blamed(waiting(5, members="0-2"), done, asleep(5)) is None
+
+
+def test_joined_rank_is_neither_blamed_nor_timed():
+    joined = asleep(call=Call(kind="join", age_s=HOUR))
+    assert blamed(joined, rank(), limits=Limits(collective=5)) is None
+
+
+def test_mismatch_is_not_claimed_for_threads_or_for_calls_that_may_yet_match():
+    odd = waiting(5, operation="comm.Barrier")
+    assert blamed(waiting(5), odd) == ("collective_mismatch", [1])
+    assert blamed(waiting(5), replace(odd, threaded=True)) is None
+    assert blamed(waiting(5, operation="comm.Gather"), waiting(5, operation="comm.Gatherv")) is None
+
+    def graph(*names, certain=True):
+        return waiting(5, kind="horovod", names=names, certain=certain)
+
+    assert blamed(graph("allreduce/a"), graph("allreduce/b")) == ("collective_mismatch", [1])
+    assert blamed(graph("allreduce/a"), graph("allreduce/a", "allreduce/b")) is None
+    assert blamed(graph("allreduce/a"), graph("allreduce/*")) is None
+    assert blamed(graph("allreduce/a"), graph("allreduce/b", certain=False)) is None
+
+
+def test_first_real_error_is_named_and_not_its_victims():
+    victim = crashed("Horovod has been shut down.", age_s=9)
+    assert blamed(victim, crashed("KeyError", 1), crashed("OSError", 2)) == ("crash", [2])
+    assert blamed(victim, rank(shut_down=True)) == ("early_exit", [1])
+    assert blamed(replace(victim, failure=replace(victim.failure, age_s=0.1)), rank()) is None
+    assert "singles none out" in diagnose(snapshot(victim, rank())).summary
+    aborted = rank(exit=Exit(signal=15, by_launcher=True, age_s=5))
+    assert blamed(aborted, rank(exit=Exit(signal=11))) == ("killed", [1])
+
+
+def test_plain_program_that_never_joins_a_world_is_never_stopped():
+    assert blamed(asleep(stage=""), asleep(stage=""), elapsed_s=HOUR) is None
+
+
+def test_ranks_that_all_fall_short_of_the_plan_are_not_uneven():
+    ended, running = (
+        rank(counts=(Count(planned=10, ended=9),)),
+        rank(counts=(Count(planned=10),), batches_seen=9),
+    )
+    assert blamed(ended, running) is None
+    assert blamed(ended, replace(running, batches_seen=10)) == ("uneven_batches", [0])
+
+
+@pytest.mark.parametrize(
+    ("message", "remedy"),
+    [
+        ("CancelledError: RecvAsync is cancelled.", "Pad the last batch"),
+        ("CUDNN_STATUS_BAD_PARAM in tensorflow/stream_executor", "at least one example"),
+        ("InternalError: Failed to call ThenRnnBackward", "TF_CUDNN_RESET_RND_GEN_STATE"),
+        ("ncclAllReduce failed: unhandled system error", "NCCL_DEBUG"),
+        ("OOM when allocating tensor with shape[9]", "batch size"),
+    ],
+)
+def test_known_errors_come_with_a_remedy(message, remedy):
+    assert remedy in recognize(message).remedy
+    assert remedy in diagnose(snapshot(crashed(message, 1))).advice
+
+
+def test_report_on_10000_ranks_names_the_one_and_fits_a_screen():
+    ranks = [waiting(members="0-9999")] * 10_000
+    ranks[7777] = asleep()
+    verdict = diagnose(snapshot(*ranks))
+    lines = verdict_text(asdict(verdict)).splitlines()
+    assert verdict.ranks == (7777,)
+    assert len(lines) < 12
+    assert max(map(len, lines)) < 160
+
+
+def test_host_is_lost_after_its_timeout_unless_it_answers_a_knock():
+    tracker = Tracker("a", ("n1",), ["n1"], Limits(), 10, False, started=0)
+    assert not tracker.snapshot(10).hosts["n1"].lost
+    assert tracker.snapshot(12).hosts["n1"].lost
+    tracker.take("n1", {"type": "reachable"}, 9)
+    assert not tracker.snapshot(15).hosts["n1"].lost
+    tracker.take("n1", {"type": "status"}, 16)
+    assert tracker.snapshot(17).unsheltered_s == 0
+
+
+def ended(kind="hang", step=5, host="a", duration_s=60):
+    return Ended(Verdict(kind, "", hosts=(host,), step=step), duration_s, ("a", "b"))
+
+
+@pytest.mark.parametrize(
+    ("history", "spares", "expected"),
+    [
+        ([ended()], 0, (True, 0, ())),
+        ([ended("uneven_batches")], 1, (False, 0, ())),
+        ([ended(), ended()], 0, (False, 0, ())),
+        ([ended(), ended()], 1, (True, 0, ("a",))),
+        ([ended(), ended(step=9, host="b")], 1, (True, 0, ())),
+        ([ended(step=None), ended(step=None)], 0, (True, 5, ())),
+        ([ended(step=None, duration_s=1)] * 2, 0, (False, 0, ())),
+        ([ended(), ended("crash"), ended()], 0, (True, 10, ())),
+        ([ended("host_lost")], 1, (True, 0, ("a",))),
+        ([ended("host_lost")], 0, (True, 5, ())),
+        ([ended(step=step) for step in range(4)], 1, (False, 0, ())),
+    ],
+)
+def test_restart_decision(history, spares, expected):
+    decision = decide(history, most=3, spares=spares, backoff_s=5)
+    assert (decision.restart, decision.delay_s, decision.replace) == expected

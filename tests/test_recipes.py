@@ -1,0 +1,158 @@
+"""The installed product: its packaging, and every recipe on two SSH hosts from a wheel."""
+
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+from support import accuracy, python_of
+
+from rankguard.job import recipes
+from testbed.hosts import CHECKOUT, wait_for
+from testbed.lab import Lab
+
+PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+
+
+@pytest.fixture(scope="module")
+def packaged():
+    """A wheel, built as `pip install git+file://...` builds it, and installed on its own."""
+    with Lab() as lab:
+        source, target = lab.work / "source", lab.work / "installed"
+        shutil.copytree(
+            CHECKOUT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info")
+        )
+        git = (
+            "git init -q && git add . && git -c user.name=t -c user.email=t@localhost commit -qm t"
+        )
+        subprocess.run(git, shell=True, cwd=source, check=True)
+        build = [
+            "wheel",
+            "--no-deps",
+            "--no-build-isolation",
+            "-w",
+            lab.work,
+            f"git+file://{source}",
+        ]
+        subprocess.run([*PIP, *build], check=True)
+        subprocess.run(
+            [*PIP, "install", "--no-deps", "--target", target, *lab.work.glob("*.whl")], check=True
+        )
+        shutil.rmtree(source)
+        # -S leaves out the editable install, so only the wheel can supply rankguard.
+        paths = [str(target), sysconfig.get_path("purelib")]
+        program = lab.work / "bin/rankguard"
+        program.parent.mkdir()
+        program.write_text(f"#!{sys.executable} -S\nimport sys\nsys.path += {paths}\n"
+                           "from rankguard.cli.main import main\nmain()\n")  # fmt: skip
+        program.chmod(0o755)
+        assert (target / "bin/rankguard").exists()
+        yield program.parent
+
+
+@pytest.fixture
+def installed(remote, packaged):
+    remote.env["PATH"] = f"{packaged}:{remote.env['PATH']}"
+    return remote
+
+
+def run(lab, name, *settings, env=None):
+    return lab.launch(
+        f"recipe:{name}", "-H", "n1:1,n2:1", *(f"--set={s}" for s in settings), env=env
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("keras-digits", "Epoch 8/8"),
+        ("custom-loop", "360 examples"),
+        ("bucketed-rnn", "501 of 501 examples"),
+        ("tf-multiworker", ""),
+        ("parameter-server", "epoch 4"),
+        ("mpi4py-sgd", ""),
+        ("fire-drill", ""),
+    ],
+)
+def test_recipe_learns(installed, name, words):
+    # The directory exists only on the head, and the proxy is a closed port.
+    proxied = {"http_proxy": "http://127.0.0.1:9", "https_proxy": "http://127.0.0.1:9"}
+    outcome = run(installed, name, "workdir=/run/sshd/only-here", env=proxied).finish()
+    assert accuracy(outcome) >= 0.9
+    assert words in outcome.out
+    assert "rankguard: warning" not in outcome.err
+
+
+def test_multiworker_recipe_learns_on_the_current_tensorflow(installed):
+    assert (
+        accuracy(run(installed, "tf-multiworker", f"python={python_of('tf-current')}").finish())
+        >= 0.9
+    )
+
+
+def test_checkpoint_recipe_saves_on_sigterm_and_resumes_to_the_same_weights(installed):
+    whole = run(installed, "checkpoint-restart", "checkpoint.dir=whole").finish()
+    endless = run(
+        installed, "checkpoint-restart", "command=python checkpoint_restart.py --save-every 1"
+    )
+    wait_for(lambda: list(installed.work.glob("saves/step-*")), "a checkpoint")
+    installed.rankguard("stop", str(endless.run_dir))
+    (step,) = set(re.findall(r"saved at step (\d+)", endless.finish().out))
+    resumed = run(installed, "checkpoint-restart").finish()
+    assert f"starting at step {step}" in resumed.out
+    assert accuracy(resumed) >= 0.9
+    assert re.findall(r"weights \w+", resumed.out) == re.findall(r"weights \w+", whole.out)
+
+
+def drills():
+    """The rows of the README's table, so that what it tells users is what is tested."""
+    rows = re.findall(
+        r"^\| `([\w-]+)` \|(.*)\|$", recipes.find("fire-drill").files["README.md"], re.M
+    )
+    cells = {
+        name: [re.findall(r"--set (\S+?)[ `]", cell) for cell in rest.split("|")]
+        for name, rest in rows
+    }
+    return {name: (row[1], row[3]) for name, row in cells.items()}
+
+
+@pytest.mark.parametrize(
+    ("drill", "kind", "words"),
+    [
+        ("empty-replica", "crash", ["replica 1 gets none", "because it got no examples"]),
+        (
+            "bad-batch",
+            "crash",
+            ["batch 20 of epoch 0, with shapes (16, 8), (16,)", "TF_CUDNN_RESET"],
+        ),
+        ("silent-stall", "stale_checkpoint", ["waiting for rank 1 on n2"]),
+        ("spinning-thread", "hang", ["a thread that spins", "nudge: true"]),
+        ("same-step", "uneven_batches", ["rank 1 has 10 batches", "truncate"]),
+    ],
+)
+def test_drill_is_caught_and_its_fix_works(installed, drill, kind, words):
+    setup, fix = drills()[drill]
+    settings = [f"env.DRILL={drill}", *setup, *["timeouts.collective=3s"] * (kind == "hang")]
+    caught = run(installed, "fire-drill", *settings).finish()
+    assert caught.verdict["kind"] == kind, caught
+    assert all(each in " ".join(caught.err.split()) for each in words), caught
+    assert accuracy(run(installed, "fire-drill", *settings, *fix).finish()) >= 0.9
+
+
+def test_recipes_are_listed_shown_and_copied_but_never_overwritten(local, packaged):
+    local.env["PATH"] = f"{packaged}:{local.env['PATH']}"
+    listing = local.rankguard("recipes").out
+    assert len(re.findall(r": installed$", listing, re.M)) == len(recipes.names()) == 8
+    lean = {"PATH": f"{packaged}:{python_of('mpich').removesuffix('/python')}"}
+    assert (
+        "missing tensorflow, horovod, sklearn" in local.rankguard("recipes", "list", env=lean).out
+    )
+    assert "comm.Allreduce" in local.rankguard("recipes", "show", "mpi4py-sgd").out
+    assert local.rankguard("recipes", "copy", "mpi4py-sgd", "mine").status == 0
+    assert accuracy(local.launch("mine/job.yaml").finish()) >= 0.9
+    (local.work / "mine/sgd.py").write_text("my edit")
+    assert local.rankguard("recipes", "copy", "mpi4py-sgd", "mine").status == 2
+    assert (local.work / "mine/sgd.py").read_text() == "my edit"
+    assert 'Did you mean "mpi4py-sgd"' in local.rankguard("run", "recipe:mpi4py").err
