@@ -126,9 +126,12 @@ class Lab:
         return found
 
     def spawn(
-        self, argv: Sequence[str], env: Mapping[str, str] | None = None, run_dir: Path | None = None,
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str] | None = None,
+        run_dir: Path | None = None,
         **options: Any,
-    ) -> Running:  # fmt: skip
+    ) -> Running:
         output = self.work / f"output-{next(self._numbers)}"
         prefix = self.cluster.argv("n0", self.work) if self.cluster else []
         with open(f"{output}.out", "wb") as out, open(f"{output}.err", "wb") as err:

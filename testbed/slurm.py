@@ -40,10 +40,11 @@ def start_slurm(cluster: Cluster) -> dict[str, str]:
     export = f"export SLURM_CONF={env['SLURM_CONF']}"
     for name in cluster.names:
         files = " ".join(f"--{kind}-file=/run/munge.{kind}" for kind in ("log", "pid", "seed"))
+        files += " --socket=/run/munge.socket"
         cluster.shell(
             name,
             f"""{export}; exec >>{folder}/{name}.log 2>&1; mkdir /run/slurm-state /run/slurm-spool
-            /usr/sbin/munged --force --key-file={folder}/munge.key --socket=/run/munge.socket {files}
+            /usr/sbin/munged --force --key-file={folder}/munge.key {files}
             /usr/sbin/{"slurmd" if name in workers else "slurmctld"}""",
         )
     idle = f"{export}; sinfo --noheader --Node --format=%t || true"

@@ -2,8 +2,8 @@ import os
 import shutil
 
 import pytest
-from support import JOBS, need
 
+from support import JOBS, need
 from testbed import hosts
 from testbed.lab import Lab
 

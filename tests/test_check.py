@@ -5,11 +5,11 @@ import re
 import subprocess
 
 import pytest
-from support import python_of, system_mpi
 
 from rankguard.agent.probes.gpu import infiniband
 from rankguard.health import gpu, resources, routes
 from rankguard.health.collective import suspects
+from support import python_of, system_mpi
 from testbed.lab import BIN
 
 QUICK = ["--skip", "software.horovod,allreduce"]
@@ -163,8 +163,11 @@ def test_one_bad_link_names_both_of_its_ends(remote):
 
 def test_address_on_several_hosts_is_a_warning(remote):
     for name in ("n1", "n3"):
-        remote.cluster.shell(name, "ip link add d0 type veth peer name d1; ip link set d1 up; "
-                             "ip address add 10.78.0.1/24 dev d0; ip link set d0 up")  # fmt: skip
+        remote.cluster.shell(
+            name,
+            "ip link add d0 type veth peer name d1; ip link set d1 up; "
+            "ip address add 10.78.0.1/24 dev d0; ip link set d0 up",
+        )
     status, checks = check(remote, "--only", "network")
     assert (status, checks[0]["name"], checks[0]["hosts"]) == (0, "network.addresses", ["n1", "n3"])
 
@@ -246,7 +249,10 @@ def test_clock_and_memory_are_judged():
 
 
 # In the formats that nvidia-smi's manual, NVIDIA's Xid catalog and the kernel's sysfs ABI give.
-GPUS = "0, GPU-aa, NVIDIA H100 80GB HBM3, 550.54.15, 4, 0\n1, GPU-bb, NVIDIA GeForce RTX 4090, 550.54.15, 20000, [N/A]\n"
+GPUS = (
+    "0, GPU-aa, NVIDIA H100 80GB HBM3, 550.54.15, 4, 0\n"
+    "1, GPU-bb, NVIDIA GeForce RTX 4090, 550.54.15, 20000, [N/A]\n"
+)
 
 
 def test_gpu_output_is_parsed_and_judged():

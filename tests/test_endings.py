@@ -7,8 +7,8 @@ import subprocess
 import time
 
 import pytest
-from support import blamed, need
 
+from support import blamed, need
 from testbed.hosts import wait_for
 
 ENDLESS = "python mpi_faults.py endless"

@@ -136,8 +136,10 @@ def test_oversized_and_binary_files_are_refused(read):
 
 
 def test_values_arrive_as_typed(read):
-    job = read("command: [a, 010, no, '|']\nenv: {A: no, B: 010, C: 1.10, D: ~, E: }\n"
-               "timeouts: {step: 1h30m, collective: off, start: 90, exit: auto}").job  # fmt: skip
+    job = read(
+        "command: [a, 010, no, '|']\nenv: {A: no, B: 010, C: 1.10, D: ~, E: }\n"
+        "timeouts: {step: 1h30m, collective: off, start: 90, exit: auto}"
+    ).job
     assert job.command == ("a", "010", "no", "|")
     assert job.env == {"A": "no", "B": "010", "C": "1.10", "D": "~", "E": ""}
     timeouts = job.timeouts
@@ -151,7 +153,8 @@ def test_values_arrive_as_typed(read):
 
 def test_hosts_take_every_form(read):
     loaded = read(
-        "command: x\nslots: 3\nhosts:\n- a:2\n- b: 4\n- c\n- &d {name: 'd[1-2]', port: 23}\n- {<<: *d, name: e}"
+        "command: x\nslots: 3\nhosts:\n- a:2\n- b: 4\n- c\n"
+        "- &d {name: 'd[1-2]', port: 23}\n- {<<: *d, name: e}"
     )
     assert slots(loaded.hosts) == [("a", 2), ("b", 4), ("c", 3), ("d1", 3), ("d2", 3), ("e", 3)]
     assert loaded.hosts[-1].port == 23
@@ -194,7 +197,31 @@ def pieces(*words):
 
 
 @SEEDED
-@given(st.binary() | pieces(*"n1 0 9 [ ] - , / : @ = # slots max-slots auto ²".split(), " ", "\n"))
+@given(
+    st.binary()
+    | pieces(
+        *[
+            "n1",
+            "0",
+            "9",
+            "[",
+            "]",
+            "-",
+            ",",
+            "/",
+            ":",
+            "@",
+            "=",
+            "#",
+            "slots",
+            "max-slots",
+            "auto",
+            "²",
+        ],
+        " ",
+        "\n",
+    )
+)
 def test_any_bytes_give_hosts_or_a_clean_error(data):
     with contextlib.suppress(JobError):
         for host in parse_hostfile(textfile.decode(data, "h"), "h"):
@@ -207,7 +234,27 @@ def test_any_bytes_give_hosts_or_a_clean_error(data):
 @given(
     st.binary()
     | pieces(
-        *"command env ssh sync port ranks 1 x [ ] { } , &a *a << ' ? !".split(),
+        *[
+            "command",
+            "env",
+            "ssh",
+            "sync",
+            "port",
+            "ranks",
+            "1",
+            "x",
+            "[",
+            "]",
+            "{",
+            "}",
+            ",",
+            "&a",
+            "*a",
+            "<<",
+            "'",
+            "?",
+            "!",
+        ],
         ": ",
         "\n",
         " ",

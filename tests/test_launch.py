@@ -6,10 +6,11 @@ import re
 import shutil
 import socket
 import subprocess
+import sys
 
 import pytest
-from support import TWO_HOSTS, blamed, need, python_of, system_mpi
 
+from support import TWO_HOSTS, blamed, need, python_of, system_mpi
 from testbed.hosts import ORDINARY_USER, wait_for
 
 AWKWARD = ["a b", "it's", '"q"', "$HOME `id` $(id)", ":", "x,y;z", "", "-np", "é\n\\", "*", "010"]
@@ -30,8 +31,11 @@ def echoes(outcome):
 
 def add_decoy_network(cluster):
     for name in cluster.names:
-        cluster.shell(name, "ip link add docker0 type veth peer name d1; ip link set d1 up; "
-                      "ip address add 10.78.0.1/24 dev docker0; ip link set docker0 up")  # fmt: skip
+        cluster.shell(
+            name,
+            "ip link add docker0 type veth peer name d1; ip link set d1 up; "
+            "ip address add 10.78.0.1/24 dev docker0; ip link set docker0 up",
+        )
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
@@ -45,8 +49,13 @@ def test_launcher_places_ranks_and_passes_text_intact_and_unseen(remote, launche
     }
     library = "horovod" if "horovodrun" in launcher else "mpi4py"
     hosts = TWO_HOSTS[::-1] if library == "horovod" else ["n2:2", "n0:1", "n1:1"]
-    job = remote.start(["python", "echo.py", library, *AWKWARD], {"KEY": "s3cret-two"},
-                       hosts=hosts, env=env, **keys)  # fmt: skip
+    job = remote.start(
+        ["python", "echo.py", library, *AWKWARD],
+        {"KEY": "s3cret-two"},
+        hosts=hosts,
+        env=env,
+        **keys,
+    )
     command_lines = set()
     wait_for(
         lambda: command_lines.update(remote.leftovers().values()) or job.process.poll() is not None,
@@ -54,7 +63,11 @@ def test_launcher_places_ranks_and_passes_text_intact_and_unseen(remote, launche
     )
     seen = echoes(job.finish())
     planned = [host[:2] for host in hosts for _ in range(int(host[-1]))]
+    if launcher == "Open MPI 4":
+        planned.sort(key=lambda host: host != "n0")
     assert [echo["host"] for echo in seen] == planned
+    shown = json.loads(remote.rankguard("plan", "job-1.yaml", "--json").out)["ranks"]
+    assert [rank["host"] for rank in shown] == planned
     for echo in seen:
         assert (echo["total"], echo["argv"], echo["cwd"]) == (
             len(planned),
@@ -72,8 +85,11 @@ def test_launcher_places_ranks_and_passes_text_intact_and_unseen(remote, launche
     ]
     assert any("/shim" in each for each in command_lines)
     assert not [text for text in [*command_lines, *stored] if "s3cret" in text]
-    assert not [name for name in remote.cluster.names
-                if re.search(r"rankguard-[0-9a-f]{16}", remote.cluster.shell(name, "ls /tmp /dev/shm"))]  # fmt: skip
+    assert not [
+        name
+        for name in remote.cluster.names
+        if re.search(r"rankguard-[0-9a-f]{16}", remote.cluster.shell(name, "ls /tmp /dev/shm"))
+    ]
 
 
 def test_horovodrun_command_line_works_as_typed(remote):
@@ -102,7 +118,8 @@ def test_aliases_ports_jump_hosts_and_the_ssh_agent_are_honoured(remote):
     )
     cluster.shell("n0", f"ssh-keygen -H -f {cluster.ssh_folder}/known_hosts 2>&1")
     job = remote.job_file("python echo.py mpi4py", hosts=["first.example", "second"])
-    script = f"eval $(ssh-agent) >&2; ssh-add -q key; rankguard run {job}; s=$?; kill $SSH_AGENT_PID; exit $s"
+    script = f"eval $(ssh-agent) >&2; ssh-add -q key; rankguard run {job}"
+    script += "; status=$?; kill $SSH_AGENT_PID; exit $status"
     seen = echoes(remote.spawn(["bash", "-c", script]).finish())
     assert [echo["host"] for echo in seen] == ["n1", "n2"]
     assert seen[0]["env"]["SSH_CONNECTION"].endswith(" 2222")
@@ -158,8 +175,12 @@ def test_ordinary_user_gets_stacks_without_ptrace(remote):
     )
     shutil.copytree(site.decode().strip(), remote.work / "mpi4py")
     remote.env["PATH"] = f"/usr/bin:{remote.env['PATH']}"
-    outcome = remote.run("python mpi_faults.py undumpable", python="/usr/bin/python3",
-                         ssh={"user": ORDINARY_USER}, timeouts={"collective": "3s"})  # fmt: skip
+    outcome = remote.run(
+        "python mpi_faults.py undumpable",
+        python="/usr/bin/python3",
+        ssh={"user": ORDINARY_USER},
+        timeouts={"collective": "3s"},
+    )
     assert blamed(outcome) == (4, "hang", [1]), outcome
     assert "re.match" in outcome.err
     processes = json.loads((outcome.run_dir / "attempt-1/stacks.json").read_text())["processes"]
@@ -182,13 +203,14 @@ def test_what_is_missing_on_the_hosts_is_found_before_launch(remote, keys, compl
     assert complaint in outcome.err
 
 
-def test_mpi4py_for_another_mpi_is_wrong_world_and_is_not_restarted(remote):
-    command = [python_of("mpich"), "mpi_faults.py", "endless"]
-    outcome = remote.run(
-        ["env", "-u", "PMIX_NAMESPACE", "-u", "PMIX_RANK", *command], restart={"max": 2}
-    )
-    assert (outcome.status, [v["kind"] for v in outcome.verdicts]) == (4, ["wrong_world"]), outcome
-    assert "rank 0 of 1" in outcome.err
+def test_mpi4py_for_another_mpi_is_wrong_world_and_is_not_restarted(local):
+    mpich, openmpi = python_of("mpich"), sys.executable
+    for launcher, library, words in [(mpich, openmpi, "rank 0 of 1"), (openmpi, mpich, "PMI")]:
+        outcome = local.run([library, "echo.py", "mpi4py"], python=launcher, restart={"max": 2})
+        assert (outcome.status, [v["kind"] for v in outcome.verdicts]) == (4, ["wrong_world"]), (
+            outcome
+        )
+        assert words in outcome.err
 
 
 def test_other_placement_than_planned_is_wrong_world(remote):
@@ -262,15 +284,27 @@ def test_ssh_to_a_loopback_sshd_needs_no_root(local):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     (work / "known").write_text(f"[127.0.0.1]:{port} {(work / 'key.pub').read_text()}")
-    (work / "config").write_text(f"Host box\n HostName 127.0.0.1\n Port {port}\n IdentityFile {work}/key\n"
-                                 f" UserKnownHostsFile {work}/known\n")  # fmt: skip
+    (work / "config").write_text(
+        f"Host box\n HostName 127.0.0.1\n Port {port}\n IdentityFile {work}/key\n"
+        f" UserKnownHostsFile {work}/known\n"
+    )
     keys = {"hosts": ["box:2"], "ssh": {"config_file": "config"}, **system_mpi()}
     assert "refused" in local.run("python echo.py mpi4py", **keys).err
     options = (
         f"ListenAddress=127.0.0.1 PidFile=none StrictModes=no AuthorizedKeysFile={work}/key.pub"
     )
-    sshd = local.spawn(["/usr/sbin/sshd", "-Def", "/dev/null", "-p", str(port), "-h", f"{work}/key",
-                        *(f"-o{option}" for option in options.split())])  # fmt: skip
+    sshd = local.spawn(
+        [
+            "/usr/sbin/sshd",
+            "-Def",
+            "/dev/null",
+            "-p",
+            str(port),
+            "-h",
+            f"{work}/key",
+            *(f"-o{option}" for option in options.split()),
+        ]
+    )
     try:
         sshd.wait_to_print("listening")
         seen = echoes(local.run("python echo.py mpi4py", **keys))

@@ -4,8 +4,8 @@ import json
 import re
 
 import pytest
-from support import blamed, line, python_of, system_mpi
 
+from support import blamed, line, python_of, system_mpi
 from testbed.lab import BIN
 
 SCRIPT = "mpi_faults.py"
@@ -95,7 +95,7 @@ def test_auto_only_warns_while_a_rank_works(local):
 def test_auto_warns_with_stacks_then_stops_a_job_with_no_sign_of_life(local):
     outcome = local.run(f"python {SCRIPT} sleep", QUICK_CLOCK)
     assert blamed(outcome) == (4, "hang", [1])
-    assert "time.sleep(3600)" in outcome.err.partition("The job keeps running")[0]
+    assert "time.sleep(3600)" in outcome.err.rpartition("The job keeps running")[0]
 
 
 def test_straggler_is_named_and_the_job_goes_on(local):

@@ -5,10 +5,10 @@ import re
 import shlex
 
 import pytest
-from support import python_of, system_mpi
 
 from rankguard.cli import horovodrun_flags
 from rankguard.plan.launchers import read_banner
+from support import python_of, system_mpi
 
 
 def plan(lab, *words):

@@ -7,9 +7,9 @@ import sys
 import sysconfig
 
 import pytest
-from support import accuracy, python_of
 
 from rankguard.job import recipes
+from support import accuracy, python_of
 from testbed.hosts import CHECKOUT, wait_for
 from testbed.lab import Lab
 
@@ -45,8 +45,10 @@ def packaged():
         paths = [str(target), sysconfig.get_path("purelib")]
         program = lab.work / "bin/rankguard"
         program.parent.mkdir()
-        program.write_text(f"#!{sys.executable} -S\nimport sys\nsys.path += {paths}\n"
-                           "from rankguard.cli.main import main\nmain()\n")  # fmt: skip
+        program.write_text(
+            f"#!{sys.executable} -S\nimport sys\nsys.path += {paths}\n"
+            "from rankguard.cli.main import main\nmain()\n"
+        )
         program.chmod(0o755)
         assert (target / "bin/rankguard").exists()
         yield program.parent

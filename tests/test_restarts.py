@@ -8,10 +8,10 @@ import subprocess
 import sys
 
 import pytest
-from support import blamed
 
 import rankguard
 from rankguard.guard.checkpoints import MARKER
+from support import blamed
 
 RESTARTS = {"restart": {"max": 5, "backoff": "0.1s"}, "checkpoint": {"dir": "saves", "keep": 2}}
 
@@ -96,7 +96,9 @@ def test_rank_that_ignores_sigterm_is_killed_after_the_grace_period(local):
 
 
 def test_checkpoint_watchdog_works_for_any_program(local):
-    script = "mkdir -p saves; for i in 1 2 3 4 5 6 7 8; do date >saves/last; sleep 0.5; done; echo stalls; "
+    script = (
+        "mkdir -p saves; for i in $(seq 8); do date >saves/last; sleep 0.5; done; echo stalls; "
+    )
     script += '[ "$RANKGUARD_ATTEMPT" = 2 ] || sleep 999'
     outcome = local.run(
         ["sh", "-c", script],
@@ -136,7 +138,7 @@ def test_no_partial_checkpoint_is_visible_wherever_a_kill_lands(tmp_path):
     assert [save(0, step) for step in (1, 2, 3)] == [0, 0, 0]
     for step in range(4, 200):
         status = save(step - 3, step)
-        shown = [folder for folder in tmp_path.glob("step-0*")]
+        shown = list(tmp_path.glob("step-0*"))
         assert len(shown) >= 3
         for folder in shown:
             assert (

@@ -5,8 +5,8 @@ import re
 import shutil
 
 import pytest
-from support import need
 
+from support import need
 from testbed import slurm
 from testbed.hosts import wait_for
 

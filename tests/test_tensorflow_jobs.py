@@ -3,8 +3,8 @@
 import re
 
 import pytest
-from support import blamed, line, python_of
 
+from support import blamed, line, python_of
 from testbed.lab import BIN
 
 SCRIPT = "horovod_faults.py"

@@ -60,8 +60,9 @@ if fault == "eager_mismatch":
         hvd.allreduce(x)
 if fault == "session":
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        total = hvd.allreduce(tf.constant(1.0))
+        fed = tf.compat.v1.placeholder(tf.float32, [])
+        total = hvd.allreduce(fed)
         for step in range(9):
             if (rank, step) == (1, 5):
                 time.sleep(3600)  # at: session
-            session.run(total)
+            session.run(total, {fed: step})

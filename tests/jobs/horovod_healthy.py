@@ -77,10 +77,11 @@ def step():
     weight.assign_sub(0.01 * hvd.allreduce(weight * (rank + 1)))
 
 
-for _round in range(2):
-    for _ in range(3 if rank == 1 else 7):
-        step()
-    hvd.join()
+for _ in range(3 if rank == 1 else 7):
+    step()
+hvd.join()
+for _ in range(3):
+    step()
 digest.update(weight.numpy().tobytes() + hvd.allgather(x).numpy().tobytes())
 
 with tf.Graph().as_default(), tf.compat.v1.Session() as session:

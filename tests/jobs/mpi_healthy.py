@@ -64,9 +64,7 @@ world.Barrier()
 
 # Threads that reach their collectives in different orders.
 comms = [world.Dup(), world.Dup()]
-threads = [
-    threading.Thread(target=lambda i=i: (pause(on=i), comms[i].allreduce(1))) for i in (0, 1)
-]
+threads = [threading.Thread(target=lambda i=i: (pause(on=i), comms[i].Barrier())) for i in (0, 1)]
 [thread.start() for thread in threads]
 [thread.join() for thread in threads]
 
@@ -76,8 +74,11 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
 child = multiprocessing.get_context("fork").Process(target=sys.exit, args=(9,))
 child.start()
 child.join()
-subprocess.run([sys.executable, "-c", "import rankguard; rankguard.step(); 1/0"], check=False,
-               env={k: v for k, v in os.environ.items() if "PMI" not in k and "OMPI" not in k})  # fmt: skip
+subprocess.run(
+    [sys.executable, "-c", "import rankguard; rankguard.step(); 1/0"],
+    check=False,
+    env={k: v for k, v in os.environ.items() if "PMI" not in k and "OMPI" not in k},
+)
 pause(on=1)
 world.Barrier()
 

@@ -65,10 +65,13 @@ class Attempt:
         self.ranks = [
             Rank(
                 {**common, "env": {**common["env"], **own["env"]}, "guard": own["guard"]},
-                self._directory, self._slots, channel, table,
+                self._directory,
+                self._slots,
+                channel,
+                table,
             )
             for own in order["ranks"]
-        ]  # fmt: skip
+        ]
         watched = order.get("checkpoints")
         self._checkpoints = CheckpointWatch(*watched) if watched else None
 

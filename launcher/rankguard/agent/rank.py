@@ -24,9 +24,13 @@ _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "env")
 
 class Rank:
     def __init__(
-        self, spec: dict[str, Any], directory: str, slots: str, channel: Channel,
+        self,
+        spec: dict[str, Any],
+        directory: str,
+        slots: str,
+        channel: Channel,
         table: ProcessTable,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.number: int = spec["guard"]["rank"]
         self._base = base = os.path.join(directory, str(self.number))
         self._channel, self._table = channel, table

@@ -88,8 +88,13 @@ def _watch(child: int, events: int) -> int:
                 status = 128 + number if number else code
                 out_of_memory = status == 128 + signal.SIGKILL and oom_kills() > earlier_kills
                 by_launcher = signal.SIGTERM in signalled
-                _tell(events, code=code, signal=number, out_of_memory=out_of_memory,
-                      by_launcher=by_launcher)  # fmt: skip
+                _tell(
+                    events,
+                    code=code,
+                    signal=number,
+                    out_of_memory=out_of_memory,
+                    by_launcher=by_launcher,
+                )
             if pid:
                 continue
         ready = dict(poller.poll(5000))

@@ -122,7 +122,19 @@ def native_frames(pid: int, thread: int, py_spy: str | None, timeout_s: float) -
     gdb = tools.find("gdb")
     if gdb is None or time.monotonic() >= deadline:
         return []
-    argv = [gdb, "-nx", "-batch", "-readnever", "-iex", "set auto-load off", "-iex",
-            "set libthread-db-search-path /dev/null", "-p", str(thread), "-ex", "bt 12"]  # fmt: skip
+    argv = [
+        gdb,
+        "-nx",
+        "-batch",
+        "-readnever",
+        "-iex",
+        "set auto-load off",
+        "-iex",
+        "set libthread-db-search-path /dev/null",
+        "-p",
+        str(thread),
+        "-ex",
+        "bt 12",
+    ]
     ran = tools.run(argv, deadline - time.monotonic(), env={"DEBUGINFOD_URLS": ""})
     return [{"function": text[:160]} for text in _DEBUGGER_FRAME.findall(ran.out)]

@@ -35,7 +35,7 @@ def check(
 ) -> int:
     """Check whether the hosts can run a job, and name the host at fault and the fix.
 
-    With no arguments, checks this machine. The exit status is 3 if a check fails or does not finish.
+    With no arguments, checks this machine. Exits with 3 if a check fails or does not finish.
     """
     from dataclasses import asdict
 

@@ -42,10 +42,16 @@ def _status(run: RunDirectory) -> dict[str, Any]:
 
 def _status_text(found: dict[str, Any]) -> str:
     rows = [
-        (row["rank"], row["host"], "-" if row["step"] is None else row["step"],
-         "-" if row["rate"] is None else f"{row['rate']:.1f}/s", row["phase"] or "-", row["state"])
+        (
+            row["rank"],
+            row["host"],
+            "-" if row["step"] is None else row["step"],
+            "-" if row["rate"] is None else f"{row['rate']:.1f}/s",
+            row["phase"] or "-",
+            row["state"],
+        )
         for row in found["ranks"]
-    ]  # fmt: skip
+    ]
     title = f"{found['run']}: {found['state']}, attempt {found['attempt']}"
     return printable(
         f"{title}\n{table([('rank', 'host', 'step', 'rate', 'phase', 'state'), *rows])}"
@@ -57,7 +63,10 @@ def _status_text(found: dict[str, Any]) -> str:
 @click.option("--watch", is_flag=True, help="Keep the table up to date until the run ends.")
 @_json_option
 def status(name: str | None, watch: bool, as_json: bool) -> None:
-    """Show each rank's step, rate, phase and state. RUN is a name or a directory; by default, the newest."""
+    """Show each rank's step, rate, phase and state.
+
+    RUN is a name or a directory; by default, the newest run.
+    """
     run = _find(name)
     render = json.dumps if as_json else _status_text
     if not watch:

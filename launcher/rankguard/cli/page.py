@@ -19,6 +19,7 @@ _COLOURS = {
     "unguarded": "#7b93db",
     "ended": "#d9dee3",
 }
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 940px; margin: 2em auto; padding: 0 1em; }
@@ -162,6 +163,6 @@ def report_html(found: dict[str, Any]) -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         f"{_tag('title', found['run'])}<style>{_STYLE}</style>{''.join(body)}</html>\n"
     )

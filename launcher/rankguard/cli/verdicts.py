@@ -90,22 +90,32 @@ def process_rows(record: Record) -> list[tuple[object, ...]]:
         calls = [
             f"{c['operation']}{' (open)' if c['open'] else ''}" for c in each["collectives"][-2:]
         ]
-        rows.append((
-            each["rank"], each["host"], each["pid"] or "-", each["state"] or "-",
-            f"{each['cpu_percent']:.0f}%", f"{each['memory_mb']:.0f} MB", each["method"], ", ".join(calls),
-        ))  # fmt: skip
+        rows.append(
+            (
+                each["rank"],
+                each["host"],
+                each["pid"] or "-",
+                each["state"] or "-",
+                f"{each['cpu_percent']:.0f}%",
+                f"{each['memory_mb']:.0f} MB",
+                each["method"],
+                ", ".join(calls),
+            )
+        )
     return rows
 
 
 def spinning_stacks(record: Record) -> list[tuple[str, Sequence[Record]]]:
     """Titles and native frames. A main thread with no such frames is just waiting in MPI."""
     return [
-        (f"rank {each['rank']}, thread {thread['name']}, spins at {thread['cpu_percent']:.0f}% CPU",
-         thread["frames"])
+        (
+            f"rank {each['rank']}, thread {thread['name']}, spins at {thread['cpu_percent']:.0f}% CPU",
+            thread["frames"],
+        )
         for each in record["processes"]
         for thread in each["spinning"]
         if thread["frames"] or not thread["main"]
-    ][:_MOST_STACKS]  # fmt: skip
+    ][:_MOST_STACKS]
 
 
 def stacks_text(record: Record) -> str:

@@ -11,6 +11,7 @@ class KnownError(NamedTuple):
     cause: str
     remedy: str
     from_peer: bool = False  # the error of a victim: some other rank failed first
+    kind: str = "crash"
 
 
 KNOWN_ERRORS = (
@@ -60,10 +61,17 @@ KNOWN_ERRORS = (
     ),
     KnownError(
         r"gloo/transport|Connection (closed|reset) by peer|MPI_ERR_PROC_\w+|Socket closed"
-        r"|Collective ops is aborted|[Cc]oordination ?[Ss]ervice|failed to connect to all addresses",
+        r"|Collective ops is aborted|[Cc]oordination ?[Ss]ervice"
+        r"|failed to connect to all addresses",
         "The connection to another rank broke.",
         "Look for the rank that ended first, then run `rankguard check`.",
         from_peer=True,
+    ),
+    KnownError(
+        r"launcher not compatible with PMI|unsupported PMI version|not built with SLURM's PMI",
+        "mpi4py or Horovod was built for another MPI than the launcher's.",
+        "`rankguard check` says which; rebuild it, or put the matching mpirun first on PATH.",
+        kind="wrong_world",
     ),
     KnownError(
         r"ModuleNotFoundError|ImportError",

@@ -13,7 +13,7 @@ from rankguard.job.load import LoadedJob
 from rankguard.job.schema import Host
 from rankguard.plan import launchers, ranks, ssh
 from rankguard.plan.detect import MissingLauncherError, detect
-from rankguard.plan.model import Programs
+from rankguard.plan.model import Placement, Programs, place
 from rankguard.remote.fleet import Answers, Fleet, Target
 
 ANSWER_DEADLINE_S = 30
@@ -49,6 +49,12 @@ class Cluster:
         srun = ["srun", "--overlap", "--mpi=none", "--export=ALL", "--chdir=/", "--cpu-bind=none"]
         srun += ["--nodes=1", "--ntasks=1", f"--nodelist={name}", "--job-name=rankguard"]
         return Target(name, python, None, srun, launchers.without_allocation_shape(self.environ))
+
+    def place(self, hosts: Sequence[Host]) -> tuple[Placement, ...]:
+        def is_head(host: Host) -> bool:  # under any name
+            return bool(self.facts[host.name]["network_id"] == self.facts[self.head]["network_id"])
+
+        return place(launchers.in_rank_order(hosts, self.job, self.programs, is_head))
 
     def find_launcher(self) -> Finding:
         if self.job.launcher == "srun" and "SLURM_JOB_ID" not in self.environ:

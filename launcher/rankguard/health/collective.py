@@ -97,10 +97,15 @@ def allreduce(context: Context, hosts: Sequence[Host]) -> list[Finding]:
     if not bad or len(bad) == len(outcomes):
         return [Finding(status, f"{detail} No host stands out.", advice, NAME, names)]
     return [
-        Finding(status, f"{detail} Tests of pairs point to this {'link' if each[1:] else 'host'}.",
-                advice, NAME, each)
+        Finding(
+            status,
+            f"{detail} Tests of pairs point to this {'link' if each[1:] else 'host'}.",
+            advice,
+            NAME,
+            each,
+        )
         for each in suspects(list(outcomes), bad)
-    ]  # fmt: skip
+    ]
 
 
 def _is_odd(outcome: Outcome, all_outcomes: list[Outcome]) -> bool:

@@ -11,7 +11,7 @@ from rankguard.health.cluster import Cluster
 from rankguard.health.finding import Finding, folded, unanswered
 from rankguard.health.network import Networks
 from rankguard.job.schema import Host
-from rankguard.plan.model import Placement, place
+from rankguard.plan.model import Placement, filled
 
 
 @dataclass(frozen=True)
@@ -58,13 +58,12 @@ def meet_hosts(cluster: Cluster, hosts: Sequence[Host], thorough: bool) -> Prefl
 
 def preflight(cluster: Cluster, hosts: Sequence[Host], ranks: int | None) -> Preflight:
     if all(host.slots for host in hosts):  # a host that gets no rank is not contacted
-        used = {placement.host for placement in place(hosts, ranks)}
-        hosts = [host for host in hosts if host.name in used]
+        hosts = filled(hosts, ranks)
     met = meet_hosts(cluster, hosts, thorough=False)
     if met.blocking:
         return met
-    placements = place(met.hosts, ranks)
-    names = list(dict.fromkeys(placement.host for placement in placements))
+    used = filled(met.hosts, ranks)
+    placements, names = cluster.place(used), [host.name for host in used]
     cluster_spec = cluster.job.tensorflow
     needed = max(ranks or 0, cluster_spec.ps + 2 if cluster_spec and cluster_spec.ps else 0)
     if len(placements) < needed:
@@ -72,4 +71,4 @@ def preflight(cluster: Cluster, hosts: Sequence[Host], ranks: int | None) -> Pre
         advice = "Lower ranks, or give the slots as numbers."
         return Preflight([Finding("fail", detail, advice, "host.slots", tuple(names))])
     networks = network.choose(cluster, names)
-    return Preflight(met.findings + networks.findings, met.hosts, placements, networks)
+    return Preflight(met.findings + networks.findings, tuple(used), placements, networks)

@@ -84,10 +84,12 @@ def candidates(facts: Mapping[str, Any], wanted: str) -> list[Route]:
             chosen = {h: i for h, each in own.items() for i in reversed(each) if key(i) == value}
             if len(chosen) == len(own):
                 choices.append(chosen)
-    choices.append({
-        host: next((i for i in each if i["address"] == facts[host]["reached_at"]), each[0])
-        for host, each in own.items()
-    })  # fmt: skip
+    choices.append(
+        {
+            host: next((i for i in each if i["address"] == facts[host]["reached_at"]), each[0])
+            for host, each in own.items()
+        }
+    )
     routes = list(map(_route, choices))
     return [route for index, route in enumerate(routes) if route not in routes[:index]]
 

@@ -61,7 +61,7 @@ def _fit(context: Context, what: str, library: str, rebuild: str) -> Finding:
         # Across Open MPI's major versions it sometimes works, and the allreduce will tell.
         "warn" if launchers.FAMILIES[found[0]].title == title else "fail",
         f"{what} uses {_mpi_name(library)}, but the launcher is {title} {programs.version}",
-        f"Each rank may think that it is alone. Put the matching mpirun first on PATH, or {rebuild}.",
+        f"Each rank may run alone. Put the matching mpirun first on PATH, or {rebuild}.",
     )
 
 

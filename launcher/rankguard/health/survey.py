@@ -46,9 +46,13 @@ CHECKS: dict[str, Check] = {
 }
 # An allreduce cannot start where one of these fails.
 _PREREQUISITES = (
-    "ssh", "software.launcher", "software.interpreter", "software.workdir", "software.mpi_daemon",
+    "ssh",
+    "software.launcher",
+    "software.interpreter",
+    "software.workdir",
+    "software.mpi_daemon",
     network.NAME,
-)  # fmt: skip
+)
 NAMES = (*_PREREQUISITES, "software.command", "software.script", *CHECKS, collective.NAME)
 
 

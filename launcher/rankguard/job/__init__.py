@@ -1,1 +1,1 @@
-"""Job files, hostfiles and flags, read into a frozen `Job`. Every error says where and what to do."""
+"""Job files, hostfiles and flags, read into a frozen `Job`."""

@@ -100,9 +100,10 @@ class _Builder:
         self._chars += chars
         if self._values > MAX_VALUES or self._chars > MAX_EXPANDED_CHARS:
             raise JobError(
-                origin, f"YAML aliases expand past the limit of {MAX_VALUES:,} values or 8 MB. "
-                "Write the values out."
-            )  # fmt: skip
+                origin,
+                f"YAML aliases expand past the limit of {MAX_VALUES:,} values or 8 MB. "
+                "Write the values out.",
+            )
 
     def _until_end(self) -> Iterator[Any]:
         for event in self._events:

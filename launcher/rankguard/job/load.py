@@ -196,10 +196,11 @@ def _check_layout(
     counted = all(host.slots for host in hosts)
     ranks = job.ranks or slots
     if counted and ranks > slots:
+        enough = ranks - slots + (hosts[0].slots or 1)
         raise JobError(
             document.origin(("ranks",)),
             f"{ranks} ranks, but the hosts have only {slots} slots. "
-            f'Lower ranks, or add slots, as in "{hosts[0].name}:{ranks - slots + (hosts[0].slots or 1)}".',
+            f'Lower ranks, or add slots, as in "{hosts[0].name}:{enough}".',
         )
     if ranks > MAX_RANKS:
         origin = document.origin(("ranks",) if job.ranks else ("hosts",))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from rankguard.job.schema import Job
+from rankguard.job.schema import Host, Job
 from rankguard.plan import horovodrun, mpich, openmpi, slurm
 from rankguard.plan.model import Command, Launch, Programs
 
@@ -20,13 +20,17 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    "openmpi4": Family("Open MPI", r"Open ?(?:MPI|RTE)\)? v?([1-4]\.[\d.]+)", "orted", openmpi.command),
+    "openmpi4": Family(
+        "Open MPI", r"Open ?(?:MPI|RTE)\)? v?([1-4]\.[\d.]+)", "orted", openmpi.command
+    ),
     "openmpi5": Family("Open MPI", r"Open MPI\)? v?(\d+\.[\d.]+)", "prted", openmpi.command),
     "mpich": Family(
-        "MPICH", r"(?s)(?:HYDRA|MPICH|Intel\(R\) MPI).*?Version:?\s+([\d.]+)", "hydra_pmi_proxy",
+        "MPICH",
+        r"(?s)(?:HYDRA|MPICH|Intel\(R\) MPI).*?Version:?\s+([\d.]+)",
+        "hydra_pmi_proxy",
         mpich.command,
     ),
-}  # fmt: skip
+}
 
 # horovodrun copies its whole environment into command lines, so it gets no more than it needs.
 _HOROVODRUN_NEEDS = re.compile(
@@ -50,6 +54,14 @@ def read_banner(banner: str) -> tuple[str, str] | None:
 
 def uses_mpirun(job: Job) -> bool:
     return job.launcher != "srun" and job.horovod.controller == "mpi"
+
+
+def in_rank_order(
+    hosts: Sequence[Host], job: Job, programs: Programs, is_head: Callable[[Host], bool]
+) -> list[Host]:
+    """Open MPI 4 gives the first ranks to the machine that it runs on, wherever that is listed."""
+    head_first = uses_mpirun(job) and programs.family == "openmpi4"
+    return sorted(hosts, key=lambda host: not (head_first and is_head(host)))
 
 
 def build(launch: Launch) -> Command:

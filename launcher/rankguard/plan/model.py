@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rankguard.job.schema import Host, Job
 
@@ -76,12 +76,22 @@ class Command:
     files: dict[str, str] = field(default_factory=dict)  # for the head's scratch directory
 
 
-def place(hosts: Sequence[Host], ranks: int | None) -> tuple[Placement, ...]:
-    """Fills each host's slots in turn."""
+def filled(hosts: Sequence[Host], ranks: int | None) -> list[Host]:
+    """The hosts that get ranks, with as many slots as they get. Each is filled in turn."""
+    used, left = [], ranks
+    for host in hosts:
+        count = host.slots or 1
+        if left is not None:
+            count, left = min(count, left), max(0, left - count)
+        if count:
+            used.append(replace(host, slots=count))
+    return used
+
+
+def place(hosts: Sequence[Host]) -> tuple[Placement, ...]:
     placements: list[Placement] = []
     for host in hosts:
         first, count = len(placements), host.slots or 1
-        count = count if ranks is None else min(count, ranks - first)
         placements += [Placement(first + local, host.name, local, count) for local in range(count)]
     return tuple(placements)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from rankguard.job.load import LoadedJob
-from rankguard.plan.model import Launch, Programs, Route, place
+from rankguard.plan.launchers import in_rank_order
+from rankguard.plan.model import Launch, Programs, Route, filled, place
 from rankguard.plan.ssh import is_local
 
 INTERFACE, SCRATCH = "INTERFACE", "/tmp/rankguard-RUN"
@@ -16,10 +17,9 @@ def preview(loaded: LoadedJob, programs: Programs) -> Launch:
     job = loaded.job
     # `slots: auto` is not known yet. Spread the ranks as evenly filled hosts would.
     share = -(-(job.ranks or 1) // len(loaded.hosts))
-    hosts = [replace(host, slots=host.slots or share) for host in loaded.hosts]
-    placements = place(hosts, job.ranks)
-    used = {placement.host for placement in placements}
-    if all(is_local(host, job.ssh) for host in hosts if host.name in used):
+    hosts = filled([replace(host, slots=host.slots or share) for host in loaded.hosts], job.ranks)
+    placements = place(in_rank_order(hosts, job, programs, lambda host: is_local(host, job.ssh)))
+    if all(is_local(host, job.ssh) for host in hosts):
         route = Route({_HEAD: "lo"}, {_HEAD: "127.0.0.1"})
     else:
         name = INTERFACE if job.network.interface == "auto" else job.network.interface

@@ -33,9 +33,14 @@ class ProcessStream:
         self._errors = os.memfd_create("stderr")
         pipe = subprocess.PIPE
         self._process: Any = subprocess.Popen(
-            argv, env=env, stdin=pipe, stdout=pipe, stderr=self._errors, bufsize=0,
+            argv,
+            env=env,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=self._errors,
+            bufsize=0,
             start_new_session=True,
-        )  # fmt: skip
+        )
 
     def write(self, data: bytes) -> None:
         rest = memoryview(data)

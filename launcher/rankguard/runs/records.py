@@ -40,12 +40,14 @@ def stacks_record(snapshot: Snapshot, gpus: Mapping[str, list[str]]) -> dict[str
                 {"operation": c.operation, "where": c.where, "seq": c.seq, "open": c.open}
                 for c in rank.recent
             ]
-            processes.append({
-                **{key: value for key, value in vars(found).items() if key != "threads"},
-                "spinning": [asdict(thread) for thread in found.spinning],
-                "host": snapshot.host_of[rank.rank],
-                "collectives": recent,
-            })  # fmt: skip
+            processes.append(
+                {
+                    **{key: value for key, value in vars(found).items() if key != "threads"},
+                    "spinning": [asdict(thread) for thread in found.spinning],
+                    "host": snapshot.host_of[rank.rank],
+                    "collectives": recent,
+                }
+            )
     return {
         "positions": [asdict(row) for row in stacks.positions(snapshot.ranks, snapshot.evidence)],
         "stacks": [asdict(stack) for stack in stacks.merge(snapshot.evidence)],
@@ -79,10 +81,12 @@ class Timeline:
         ):
             return
         ranks = snapshot.ranks[:_MOST_RANKS_CHARTED]
-        self.samples.append({
-            "t": round(snapshot.elapsed_s, 2),
-            "steps": [rank.step for rank in ranks],
-            "modes": [_mode(rank) for rank in ranks],
-        })  # fmt: skip
+        self.samples.append(
+            {
+                "t": round(snapshot.elapsed_s, 2),
+                "steps": [rank.step for rank in ranks],
+                "modes": [_mode(rank) for rank in ranks],
+            }
+        )
         if len(self.samples) > _MOST_SAMPLES and not final:
             self.samples, self._interval_s = self.samples[::2], 2 * self._interval_s

@@ -42,16 +42,27 @@ class Attempt:
         self.sigterm = False  # an agent has had it, as under scancel
         self._cluster, self._fleet, self._on_output = cluster, cluster.fleet, on_output
         self._launch = Launch(
-            cluster.job, placements, cluster.programs, self._fleet.scratch, f"attempt-{number}",
-            cluster.head, networks.control, networks.data,
-        )  # fmt: skip
+            cluster.job,
+            placements,
+            cluster.programs,
+            self._fleet.scratch,
+            f"attempt-{number}",
+            cluster.head,
+            networks.control,
+            networks.data,
+        )
         self._names = list(dict.fromkeys([*(place.host for place in placements), cluster.head]))
         self._inbox: queue.SimpleQueue[tuple[str, Message, float]] = queue.SimpleQueue()
         servers = cluster.job.tensorflow is not None and cluster.job.tensorflow.ps > 0
         self._tracker = Tracker(
-            self._launch.attempt, tuple(place.host for place in placements), self._names, limits,
-            cluster.job.timeouts.host_s, servers, time.monotonic(),
-        )  # fmt: skip
+            self._launch.attempt,
+            tuple(place.host for place in placements),
+            self._names,
+            limits,
+            cluster.job.timeouts.host_s,
+            servers,
+            time.monotonic(),
+        )
         self._turn_s = tick_s(len(placements)) / 5
 
     def start(self, words: list[str] | None = None) -> Command:

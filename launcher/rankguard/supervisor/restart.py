@@ -59,7 +59,8 @@ def pattern(history: Sequence[Ended]) -> str:
         batch = "" if last.batch is None else f" That is batch {last.batch} of epoch {last.epoch}"
         batch += f", with shapes {last.shapes}." if batch and last.shapes else "." if batch else ""
         notes.append(
-            f"Two attempts failed at step {last.step}, so the data or the code is the likely cause.{batch}"
+            f"Two attempts failed at step {last.step}, so the data or the code is the "
+            f"likely cause.{batch}"
         )
     hosts = _blamed_twice(history)
     if hosts:

@@ -31,9 +31,15 @@ def _limits(cluster: Cluster) -> Limits:
     timeouts, usual = cluster.job.timeouts, Limits()
     scale = float(cluster.environ.get("RANKGUARD_TEST_CLOCK_SCALE", 1))
     return Limits(
-        timeouts.start, timeouts.step, timeouts.collective, timeouts.exit, timeouts.phases,
-        cluster.job.checkpoint.every, usual.auto_warn * scale, usual.auto_stop * scale,
-    )  # fmt: skip
+        timeouts.start,
+        timeouts.step,
+        timeouts.collective,
+        timeouts.exit,
+        timeouts.phases,
+        cluster.job.checkpoint.every,
+        usual.auto_warn * scale,
+        usual.auto_stop * scale,
+    )
 
 
 def _refusal(findings: Sequence[Finding]) -> Verdict:
@@ -98,9 +104,13 @@ class Run:
         journal, number = self._journal, len(self._history) + 1
         self._hosts, self._ranks = list(checked.hosts), len(checked.placements)
         attempt = Attempt(
-            self._cluster, checked.placements, checked.networks, number, _limits(self._cluster),
+            self._cluster,
+            checked.placements,
+            checked.networks,
+            number,
+            _limits(self._cluster),
             journal.output,
-        )  # fmt: skip
+        )
         self._launched, verdict, watch = True, None, None
         try:
             command = attempt.start()

@@ -99,10 +99,16 @@ class Tracker:
             for name, host in self._hosts.items()
         }
         snapshot = Snapshot(
-            tuple(self._ranks), self.host_of, hosts, self.limits, now - self.started,
-            max(0, now - self._sheltered_until), self._longest_gap_s, self._launcher,
+            tuple(self._ranks),
+            self.host_of,
+            hosts,
+            self.limits,
+            now - self.started,
+            max(0, now - self._sheltered_until),
+            self._longest_gap_s,
+            self._launcher,
             self.has_servers,
-        )  # fmt: skip
+        )
         if is_sheltered(snapshot):
             self._sheltered_until = max(self._sheltered_until, now)
         return snapshot

@@ -11,7 +11,6 @@ from rankguard.health.cluster import Cluster
 from rankguard.health.context import Trial
 from rankguard.health.network import Networks
 from rankguard.job.schema import Host
-from rankguard.plan.model import place
 from rankguard.supervisor.attempt import Attempt
 from rankguard.supervisor.launching import LaunchError
 
@@ -26,9 +25,13 @@ class Trials:
     ) -> Trial:
         printed = bytearray()
         attempt = Attempt(
-            self._cluster, place(hosts, None), networks, next(self._numbers), Limits(),
+            self._cluster,
+            self._cluster.place(hosts),
+            networks,
+            next(self._numbers),
+            Limits(),
             lambda _rank, _stream, data: printed.extend(data),
-        )  # fmt: skip
+        )
         verdict = None
         try:
             attempt.start(["python", "-m", "rankguard.agent.probes.allreduce", library])

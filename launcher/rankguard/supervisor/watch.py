@@ -139,8 +139,9 @@ class Watch:
             self._journal.warn_once(
                 f"{who(self.latest, unguarded)} unguarded: the command is not Python, or it "
                 "replaces PYTHONPATH. Exits, output and checkpoints are still watched.",
-                key="unguarded", ranks=unguarded,
-            )  # fmt: skip
+                key="unguarded",
+                ranks=unguarded,
+            )
 
     def _warn_of_stalls(self) -> None:
         now = self.latest.elapsed_s
@@ -171,9 +172,10 @@ class Watch:
         if found is not None:
             self._journal.warn_once(
                 f"straggler: {who(self.latest, found.ranks)} worked {found.own_share:.0%} of the "
-                f"time and the others {found.others_share:.0%}, so they wait. Compare data and hardware.",
-                key=f"straggler {found.ranks}", ranks=found.ranks,
-            )  # fmt: skip
+                f"time and the others {found.others_share:.0%}. Compare their data and hardware.",
+                key=f"straggler {found.ranks}",
+                ranks=found.ranks,
+            )
 
     def _save_stacks(self, snapshot: Snapshot, name: str) -> None:
         record = records.stacks_record(snapshot, self._attempt.gpus)

@@ -37,10 +37,11 @@ def resources(spec: dict[str, Any], scratch: str) -> dict[str, Any]:
         "proxies": {
             name: value if name.lower().startswith("no_") else "set"  # a URL may hold a password
             for name, value in environment.environment(spec, os.environ).items()
-            if name.lower() in ("http_proxy", "https_proxy", "grpc_proxy", "no_proxy",
-                                "no_grpc_proxy") and value
+            if name.lower()
+            in ("http_proxy", "https_proxy", "grpc_proxy", "no_proxy", "no_grpc_proxy")
+            and value
         },
-    }  # fmt: skip
+    }
 
 
 def clock() -> float:

@@ -33,14 +33,16 @@ def interfaces() -> list[dict[str, Any]]:
                     continue
                 speed = processes.read(f"/sys/class/net/{name}/speed").strip()
                 mask = int.from_bytes(ask(_SIOCGIFNETMASK, name)[4:8], "big")
-                found.append({
-                    "name": name,
-                    "address": socket.inet_ntoa(ask(_SIOCGIFADDR, name)[4:8]),
-                    "prefix": bin(mask).count("1"),
-                    "mtu": struct.unpack_from("i", ask(_SIOCGIFMTU, name))[0],
-                    "speed": int(speed) if speed.isdigit() else 0,
-                    "loopback": bool(flags & _LOOPBACK),
-                })  # fmt: skip
+                found.append(
+                    {
+                        "name": name,
+                        "address": socket.inet_ntoa(ask(_SIOCGIFADDR, name)[4:8]),
+                        "prefix": bin(mask).count("1"),
+                        "mtu": struct.unpack_from("i", ask(_SIOCGIFMTU, name))[0],
+                        "speed": int(speed) if speed.isdigit() else 0,
+                        "loopback": bool(flags & _LOOPBACK),
+                    }
+                )
     return found
 
 

@@ -36,9 +36,13 @@ def _compare(snapshot: Snapshot, counts: dict[int, Count]) -> Verdict | None:
     short = [rank for rank, number in numbers.items() if number == least]
     count = counts[short[0]]
     return blame(
-        snapshot, "uneven_batches", short,
+        snapshot,
+        "uneven_batches",
+        short,
         f"The ranks have different numbers of batches: {counts_text(numbers, unfinished)}.",
         UNEVEN_ADVICE,
-        where=count.where, step=count.step + (0 if before_first_step else least),
-        epoch=None, batch=None,
-    )  # fmt: skip
+        where=count.where,
+        step=count.step + (0 if before_first_step else least),
+        epoch=None,
+        batch=None,
+    )

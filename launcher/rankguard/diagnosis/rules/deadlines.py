@@ -140,11 +140,14 @@ def _phase(snapshot: Snapshot) -> Stall | None:
         culprits = stalls.narrow(snapshot, numbers)
         ranks = [rank.rank for rank in culprits]
         return blame(
-            snapshot, "frozen" if is_stopped(culprits[0]) else "hang", ranks,
-            f'{sentence(who(snapshot, ranks))} spent {seconds(phase.age_s)} in the phase "{phase.name}".',
+            snapshot,
+            "frozen" if is_stopped(culprits[0]) else "hang",
+            ranks,
+            f"{sentence(who(snapshot, ranks))} spent {seconds(phase.age_s)} "
+            f'in the phase "{phase.name}".',
             f"Raise timeouts.phases.{phase.name} if that is normal. "
             + stalls.activity(snapshot, culprits[0]),
-        )  # fmt: skip
+        )
 
     return Stall(limit, lasted_s, numbers, verdict)
 

@@ -19,12 +19,14 @@ def host_lost(snapshot: Snapshot) -> Verdict | None:
     ranks = [rank for rank, host in enumerate(snapshot.host_of) if snapshot.hosts[host].lost]
     held = f" ({ranks_text(ranks)})" if ranks else ""
     return blame(
-        snapshot, "host_lost", ranks,
+        snapshot,
+        "host_lost",
+        ranks,
         f"Lost {hosts_text(lost)}{held}: {snapshot.hosts[lost[0]].lost}.",
         "Check that the host is up and its link is, then run `rankguard check`. "
         "With restart.spares, a spare takes its place.",
         hosts=tuple(lost),
-    )  # fmt: skip
+    )
 
 
 def finished(snapshot: Snapshot) -> Verdict | None:

@@ -97,17 +97,33 @@ def _from_exit(snapshot: Snapshot, rank: RankReport) -> Failed | None:
                 rank.rank, age_s, "killed", f"was killed by {name}", "", "", _SIGNAL_ADVICE[name]
             )
         advice = "Native code failed. Set PYTHONFAULTHANDLER=1 in env to see the Python line."
-        return Failed(rank.rank, age_s, "killed", f"was killed by {name}", "", last_lines, advice,
-                      recognize(last_lines))  # fmt: skip
+        return Failed(
+            rank.rank,
+            age_s,
+            "killed",
+            f"was killed by {name}",
+            "",
+            last_lines,
+            advice,
+            recognize(last_lines),
+        )
     frames = re.findall(r'^  File "(.+)", line (\d+)', tail.rpartition(_TRACEBACK_START)[2], re.M)
     own = [f"{file.rpartition('/')[2]}:{line}" for file, line in frames if is_user_file(file)]
     error = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", tail, re.M)
     if frames and error:
         start = max(0, tail.rfind(_TRACEBACK_START))
-        return Failed(rank.rank, age_s, "crash", f"raised {error[-1][:300]}", "".join(own[-1:]),
-                      tail[start:], known=recognize(tail[start:]))  # fmt: skip
-    return Failed(rank.rank, age_s, "crash", describe_exit(ended), "", last_lines,
-                  known=recognize(last_lines))  # fmt: skip
+        return Failed(
+            rank.rank,
+            age_s,
+            "crash",
+            f"raised {error[-1][:300]}",
+            "".join(own[-1:]),
+            tail[start:],
+            known=recognize(tail[start:]),
+        )
+    return Failed(
+        rank.rank, age_s, "crash", describe_exit(ended), "", last_lines, known=recognize(last_lines)
+    )
 
 
 def failed_ranks(snapshot: Snapshot) -> list[Failed]:
@@ -130,10 +146,16 @@ def _verdict(snapshot: Snapshot, failed: list[Failed], note: str = "") -> Verdic
     advice = (
         advice or f"Fix the error. The whole output is in `rankguard logs --rank {first.rank}`."
     )
+    kind = first.known.kind if first.known and first.kind == "crash" else first.kind
     return blame(
-        snapshot, first.kind, alike, summary + note, advice,
-        where=first.where, traceback=first.traceback,
-    )  # fmt: skip
+        snapshot,
+        kind,
+        alike,
+        summary + note,
+        advice,
+        where=first.where,
+        traceback=first.traceback,
+    )
 
 
 def first_failure(snapshot: Snapshot) -> Verdict | None:

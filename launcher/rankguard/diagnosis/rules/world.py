@@ -17,7 +17,7 @@ def misplaced(snapshot: Snapshot) -> Verdict | None:
     planned = snapshot.host_of[rank] if rank < len(snapshot.host_of) else "no host"
     return Verdict(
         "wrong_world",
-        f"The launcher started rank {rank} on {strays[rank]}, and the plan has it once, on {planned}.",
+        f"The launcher started rank {rank} on {strays[rank]}; the plan has it on {planned}.",
         "Remove any mapping or host options from mpi_args, and check that no two host names "
         "lead to one machine.",
         tuple(sorted(strays)),
@@ -44,11 +44,13 @@ def wrong_size(snapshot: Snapshot) -> Verdict | None:
     )
     others = f" The same holds for {ranks_text(wrong)}." if len(wrong) > 1 else ""
     return blame(
-        snapshot, "wrong_world", wrong,
+        snapshot,
+        "wrong_world",
+        wrong,
         f"{sentence(who(snapshot, [number]))} should be {number} of {size}, but {world.library} "
         f"makes it rank {world.rank} of {world.size}.{others}",
         advice,
-    )  # fmt: skip
+    )
 
 
 def resumed_differently(snapshot: Snapshot) -> Verdict | None:
@@ -62,10 +64,11 @@ def resumed_differently(snapshot: Snapshot) -> Verdict | None:
             seen = "; ".join(f"{ranks_text(r)}: {name or 'none'}" for name, r in sides.items())
             newest = max(sides)
             return blame(
-                snapshot, "preflight",
+                snapshot,
+                "preflight",
                 [rank for name, ranks in sides.items() if name != newest for rank in ranks],
                 f"The checkpoint directory {directory} is not shared. The ranks found different "
                 f"checkpoints ({seen}).",
                 "Set checkpoint.dir to storage that every host mounts.",
-            )  # fmt: skip
+            )
     return None

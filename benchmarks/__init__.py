@@ -1,0 +1,1 @@
+"""Measurements of rankguard beside its peers. `docs/performance.md` has the results."""

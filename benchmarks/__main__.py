@@ -1,0 +1,45 @@
+"""`python -m benchmarks [NAME...]`. Needs root, for the hosts. Results go to benchmarks/results."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks import faults, overhead, plot, scale, soak, startup
+from benchmarks.common import RESULTS
+
+MEASUREMENTS: dict[str, Callable[[], Any]] = {
+    "command_line": startup.command_line,
+    "launch": startup.launch,
+    "restart": startup.restart,
+    "check": startup.check,
+    "collectives": overhead.collectives,
+    "keras": overhead.keras,
+    "agent": overhead.agent,
+    "flood": overhead.flood,
+    "hosts": scale.real_hosts,
+    "simulated": scale.simulated,
+    "faults": faults.table,
+    "plot": plot.draw,
+}
+SOAKS: dict[str, Callable[[], Any]] = {"chaos": soak.chaos, "healthy": soak.healthy}
+
+
+def main() -> None:
+    known = {**MEASUREMENTS, **SOAKS}
+    names = sys.argv[1:] or list(MEASUREMENTS)
+    if not known.keys() >= set(names):
+        sys.exit(f"Choose from: {' '.join(known)}")
+    RESULTS.mkdir(exist_ok=True)
+    broken = []
+    for name in names:
+        result = known[name]()
+        (RESULTS / f"{name}.json").write_text(json.dumps(result, indent=1))
+        print(name, json.dumps(result), flush=True)
+        broken += result.get("problems", [])
+    sys.exit("\n".join(broken) or 0)
+
+
+main()

@@ -1,0 +1,68 @@
+"""The README and docs say what the product does."""
+
+import ast
+import json
+import re
+import shlex
+
+import pytest
+
+from rankguard.cli.main import rankguard
+from rankguard.health.survey import NAMES
+from rankguard.job import schema
+from rankguard.job.load import load
+from testbed.hosts import CHECKOUT
+
+PAGES = [
+    CHECKOUT / "README.md",
+    *sorted(CHECKOUT.glob("docs/*.md")),
+    *sorted(CHECKOUT.glob("recipes/*/README.md")),
+]
+
+
+def page(name):
+    return (CHECKOUT / "docs" / name).read_text()
+
+
+def blocks(path, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", path.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(CHECKOUT)))
+def test_examples_and_links_are_valid(path, tmp_path, monkeypatch):
+    """Commands are parsed and their jobs loaded. The example hosts are never contacted."""
+    monkeypatch.chdir(tmp_path)
+    job = tmp_path / "job.yaml"
+    for text in blocks(path, "yaml"):
+        job.write_text(text)
+        assert load(str(job), environ={}).job.command
+    for text in blocks(path, "python"):
+        assert ast.parse(text).body
+    for text in blocks(path, "json"):
+        assert json.loads(text)
+    job.write_text("command: python train.py")
+    lines = "\n".join(
+        [*blocks(path, "sh"), *re.findall(r"^    (rankguard .*)", path.read_text(), re.M)]
+    )
+    for words in re.findall(r"\brankguard ([^>#\n]+)", lines):
+        name, *arguments = shlex.split(words)
+        command = rankguard.commands[name]
+        if name == "recipes" and arguments:
+            command = command.commands[arguments.pop(0)]
+        parsed = command.make_context(name, arguments).params
+        assert "arguments" not in parsed or parsed["arguments"].load(name != "check").hosts
+    for target in re.findall(r"^make (\w+)", lines, re.MULTILINE):
+        assert f"\n{target}:" in (CHECKOUT / "Makefile").read_text()
+    for link in re.findall(r"\]\(([^)#]+)", path.read_text()):
+        assert (path.parent / link).exists()
+
+
+def test_every_job_key_and_check_is_documented():
+    keys = {name for name in schema.Job.model_fields if name not in schema._SECTIONS}
+    keys |= {
+        f"{name}.{key}"
+        for name, section in schema._SECTIONS.items()
+        for key in section.model_fields
+    }
+    assert [key for key in keys if f"`{key}`" not in page("job-file.md")] == []
+    assert [name for name in NAMES if f"`{name}`" not in page("check.md")] == []
