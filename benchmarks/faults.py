@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -46,6 +47,9 @@ TOOLS = {
 _RANK = r"[Rr]ank:? 1\b|\bRanks? 0-1\b|\n.*\b1: \[\w|\[1,1\]<stderr>:.*Error|Process name: \[.*1\]"
 
 
+_starting = threading.Lock()
+
+
 def _line_of(fault: str) -> int | None:
     lines = (Path(__file__).parent / "jobs/faulty.py").read_text().splitlines()
     return next(
@@ -56,9 +60,10 @@ def _line_of(fault: str) -> int | None:
 def trial(tool: str, fault: str) -> dict[str, Any]:
     with lab_with(2) as lab:
         assert lab.cluster is not None
-        job = lab.spawn([*TOOLS[tool], "python", "faulty.py", "horovod", fault])
         mark = lab.work / "fault.time"
-        wait_for(mark.exists, f"{fault} under {tool}", 600)
+        with _starting:
+            job = lab.spawn([*TOOLS[tool], "python", "faulty.py", "horovod", fault])
+            wait_for(mark.exists, f"{fault} under {tool}")
         seen = len(job.output.with_suffix(".err").read_bytes())
         if fault == "cut_link":
             lab.cluster.set_link("n2", up=False)
@@ -86,11 +91,11 @@ def trial(tool: str, fault: str) -> dict[str, Any]:
 
 
 def table() -> dict[str, Any]:
-    """One run a cell. A fault's cells run side by side, as the peers mostly wait."""
-    results = {}
-    for fault in FAULTS:
-        peers = [tool for tool in TOOLS if tool != "rankguard"]
-        with ThreadPoolExecutor(len(peers)) as pool:
-            cells = dict(zip(peers, pool.map(trial, peers, [fault] * len(peers)), strict=True))
-        results[fault] = {"rankguard": trial("rankguard", fault), **cells}
-    return results
+    """One run a cell. Each starts once the one before has reached its fault, as most then idle."""
+    with ThreadPoolExecutor(len(TOOLS)) as pool:
+        cells = {
+            fault: {tool: pool.submit(trial, tool, fault) for tool in TOOLS} for fault in FAULTS
+        }
+    return {
+        fault: {tool: cell.result() for tool, cell in row.items()} for fault, row in cells.items()
+    }

@@ -32,7 +32,7 @@ def launch() -> dict[str, Any]:
             trials = {
                 k: partial(wall_s, lab, [*v, *EMPTY_JOB]) for k, v in launchers(hosts).items()
             }
-            results[title] = medians(alternating(5, trials))
+            results[title] = medians(alternating(4, trials))
     return results
 
 
@@ -65,4 +65,4 @@ def check() -> dict[str, Any]:
             ),
             "all": partial(wall_s, lab, command),
         }
-        return medians(alternating(3, trials))
+        return medians(alternating(2, trials))

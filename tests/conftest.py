@@ -13,6 +13,7 @@ def _used(lab):
     with lab:
         shutil.copytree(JOBS, lab.work, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__*"))
         lab.work.chmod(0o755)
+        lab.env["OMPI_MCA_mpi_yield_when_idle"] = "1"  # other tests share the cores
         yield lab
         try:
             hosts.wait_for(lambda: not lab.leftovers(), "the job's processes to end", 20)

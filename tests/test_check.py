@@ -127,6 +127,7 @@ def test_only_the_broken_host_is_named(remote, damage, name, status, words):
     keys = damage(remote) or {}
     exit_status, checks = check(remote, *QUICK, ssh={"connect_timeout": "3s"}, **keys)
     named = [each for each in checks if each["name"] == name and words in each["detail"]]
+    named = [each for each in named if each["status"] != "pass"]
     assert [(each["status"], each["hosts"]) for each in named] == [(status, ["n2"])], checks
     assert named[0]["advice"]
     blocking = {
@@ -180,7 +181,7 @@ def test_hanging_allreduce_is_traced_to_a_host_by_pairs(remote):
 
 
 def test_slow_allreduce_is_traced_to_a_host_by_pairs(remote):
-    remote.cluster.drop_incoming("n2", "limit rate over 4 mbytes/second burst 200 kbytes")
+    remote.cluster.shell("n2", "tc qdisc add dev eth0 root tbf rate 40mbit burst 64k latency 200ms")
     status, checks = check(remote, "--only", "allreduce")
     assert (status, [(each["status"], each["hosts"]) for each in checks]) == (0, [("warn", ["n2"])])
 

@@ -68,7 +68,7 @@ def test_killed_agent_is_a_lost_host(remote):
 
 def test_killed_mpirun_blames_no_rank(remote):
     job = under_way(remote)
-    os.kill(*pids(remote.cluster, "n0", "--allow-run-as-root"), signal.SIGKILL)
+    os.kill(*pids(remote.cluster, "n0", "prterun --allow-run-as-root"), signal.SIGKILL)
     outcome = job.finish()
     assert blamed(outcome) == (1, "killed", []), outcome
 

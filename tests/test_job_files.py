@@ -118,7 +118,7 @@ def test_bad_hostfile_line_is_named(line, message):
         ("python: !!python/object/apply:os.system [id]", 2, "not supported"),
         ("env: &a {B: *a}", 2, "no anchor"),
         ("---\nranks: 1", 3, "second document"),
-        pytest.param("env: " + "[" * 5000, 2, "nested over", id="deep"),
+        pytest.param("env: " + "[" * 50 + "]" * 50, 2, "nested over", id="deep"),
         pytest.param(BOMB, 7, "aliases expand", id="bomb"),
     ],
 )

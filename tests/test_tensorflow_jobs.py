@@ -49,7 +49,7 @@ def test_healthy_horovod_jobs_compute_the_same_bits_as_under_bare_mpirun(local):
             "acts as error",
         ),
         ("stream", {"timeouts": {"collective": "6s"}}, "hang", "stream", 5, "another thread"),
-        ("extra_model", {}, "collective_mismatch", "fit", 0, "clear_session"),
+        ("extra_model", {}, "collective_mismatch", "fit", 1, "clear_session"),
         ("nan", {"sync": {"non_finite": "stop"}}, "non_finite", "fit", 5, "nan"),
         ("stop_training", {}, "early_exit", None, 11, "stop_training"),
         (
@@ -104,19 +104,12 @@ def test_replica_with_no_examples_is_warned_of(local, version):
         "[1, 0]",
         "[1, 0]",
     ]
-    warned = re.findall(r"(the last|a) batch has (.*?)\.", outcome.err)
-    assert warned == [
-        (which, "1 example for 2 replicas; replica 1 gets none") for which in ("the last", "a")
+    assert re.findall(r"(the last|a) batch has (.*?)\.", outcome.err) == [
+        ("the last", "1 example for 2 replicas; replica 1 gets none"),
+        ("a", "1 example for 2 replicas; replica 1 gets none"),
+        ("the last", "1 example for 3 replicas; replicas 1-2 get none"),
     ]
-
-
-@pytest.mark.parametrize("version", TENSORFLOWS)
-def test_fit_under_a_strategy_is_watched(local, version):
-    outcome = local.run(
-        "python strategies.py empty_replica_in_fit", ranks=1, **TENSORFLOWS[version]()
-    )
-    assert (outcome.status, outcome.verdict["step"]) == (0, 6), outcome
-    assert "1 example for 2 replicas; replica 1 gets none" in outcome.err
+    assert (outcome.status, outcome.verdict["step"]) == (0, 6), outcome  # the steps of its fit
 
 
 @pytest.mark.parametrize("version", TENSORFLOWS)

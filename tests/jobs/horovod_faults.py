@@ -45,7 +45,7 @@ if fault == "stream":
 if fault == "extra_model":
     if rank == 0:
         tf.keras.Sequential([tf.keras.layers.Dense(1)])
-    fit(x, y, batch_size=4)
+    fit(x, y, batch_size=4, callbacks=[hvd_keras.callbacks.BroadcastGlobalVariablesCallback(0)])
 if fault == "nan":
     y[22] = np.nan if rank == 1 else y[22]
     fit(x, y, batch_size=4, shuffle=False)

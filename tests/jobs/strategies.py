@@ -19,21 +19,20 @@ def freeze_when_told():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def two_replicas():
-    cpu = tf.config.list_physical_devices("CPU")[0]
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+def replicas(count):
+    return tf.distribute.MirroredStrategy([f"CPU:{number}" for number in range(count)])
 
 
 if variant == "empty_replicas":
-    strategy = two_replicas()
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
+    strategy = replicas(2)
     for examples, hidden in [(102, False), (102, True), (101, False), (101, True)]:
         data = tf.data.Dataset.range(examples)
         data = (data.filter(lambda _: True) if hidden else data).batch(100)
         last = list(strategy.experimental_distribute_dataset(dataset=data))[-1]
         print("last batch", [len(part) for part in strategy.experimental_local_results(last)])
-elif variant == "empty_replica_in_fit":
-    with two_replicas().scope():
+    with replicas(3).scope():
         model = tf.keras.Sequential([tf.keras.layers.Dense(1)])
         model.compile("sgd", "mse")
     model.fit(np.ones((101, 2)), np.ones(101), batch_size=100, epochs=3, verbose=0)

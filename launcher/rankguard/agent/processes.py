@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import resource
 import signal
 import time
 from contextlib import suppress
@@ -12,6 +13,7 @@ from rankguard.wire.terms import JOB_MARKER
 
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _SWEEP_DEADLINE_S = 5
+_RLIMIT_LOCKS = 10
 
 
 class Stat(NamedTuple):
@@ -88,6 +90,23 @@ def job_of(pid: int) -> str:
     return ""
 
 
+def _brand(token: str) -> int:
+    return int(token[:15], 16) | 1 << 60
+
+
+def brand_descendants(token: str) -> None:
+    """A second marker, for a child that drops its environment and then loses its shim.
+
+    Every descendant inherits resource limits, and Linux has not enforced this one since 2.4.
+    """
+    with suppress(ValueError, OSError):
+        resource.setrlimit(_RLIMIT_LOCKS, (_brand(token), resource.getrlimit(_RLIMIT_LOCKS)[1]))
+
+
+def belongs_to(pid: int, token: str) -> bool:
+    return job_of(pid) == token or b" %d " % _brand(token) in read(f"/proc/{pid}/limits")
+
+
 def handles(pid: int, number: int) -> bool:
     caught = read(f"/proc/{pid}/status").partition(b"SigCgt:")[2].split()[:1]
     return bool(caught) and bool(int(caught[0], 16) >> (number - 1) & 1)
@@ -106,7 +125,7 @@ def sweep(token: str, roots: Iterable[int] = ()) -> list[int]:
     while True:
         children = children_by_parent()
         everyone = {pid for pids in children.values() for pid in pids}
-        marked = {pid for pid in everyone if token and job_of(pid) == token}
+        marked = {pid for pid in everyone if token and belongs_to(pid, token)}
         marked |= frozen & everyone  # a dying process has no environment, but still holds a GPU
         doomed = {*marked, *descendants([*marked, *roots], children)} - {me}
         if not doomed or time.monotonic() > deadline:

@@ -127,6 +127,7 @@ def main() -> None:
             file.write(f"{rank}\n")
         sys.exit(f"rankguard: rank {rank} was not planned for this host, or has started twice")
     processes.prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    processes.brand_descendants(os.environ[JOB_MARKER])
     child = os.fork()
     if child == 0:
         _become_command(spec, base, os.path.join(scratch, "code.zip"))

@@ -18,6 +18,7 @@ Threads = List[Dict[str, Any]]
 _PY_SPY_DEADLINE_S = 0.6
 _ANSWER_DEADLINES_S = ((terms.GENTLE_SIGNAL, 0.12), (terms.FORCEFUL_SIGNAL, 0.3))
 _MAX_FRAMES = 60
+_GUARD = "/rankguard/guard/"  # its wrappers would only clutter the user's stacks
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _DEBUGGER_FRAME = re.compile(r"#\d+\s+(?:0x[0-9a-f]+ (?:in )?)?([^\n]*)")
 
@@ -63,6 +64,7 @@ def _from_py_spy(pid: int, py_spy: str, roots: list[str]) -> Threads:
             "frames": [
                 _frame(pid, frame["filename"], frame["line"], frame["name"], roots)
                 for frame in thread["frames"][:_MAX_FRAMES]
+                if not frame["filename"].startswith(_GUARD)
             ],
         }
         for thread in dumped
@@ -96,7 +98,7 @@ def parse_dump(text: str, pid: int, roots: list[str]) -> Threads:
     frames: list[dict[str, Any]] = []
     for line in text.splitlines():
         header, match = re.search(r"hread (0x[0-9a-f]+)", line), _DUMPED_FRAME.match(line)
-        if match and len(frames) < _MAX_FRAMES:
+        if match and len(frames) < _MAX_FRAMES and not match[1].startswith(_GUARD):
             frames.append(_frame(pid, match[1], int(match[2]), match[3], roots))
         elif header and not match:
             # The gentle signal may be answered late, which gives each thread twice.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import sys
 
@@ -30,6 +32,7 @@ for _command in (run.run, plan.plan, check.check, recipes.recipes, *operate.COMM
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # spares the interpreter a last, slow collection
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -65,7 +65,7 @@ def _programs(loaded: LoadedJob) -> Programs:
     try:
         return detect(loaded)
     except MissingLauncherError as error:
-        click.echo(printable(f"rankguard: {error} This plan assumes Open MPI 5."), err=True)
+        click.echo(printable(f"rankguard: {error} Planning as if for Open MPI 5."), err=True)
         return Programs("openmpi5")
 
 

@@ -109,7 +109,7 @@ def spinning_stacks(record: Record) -> list[tuple[str, Sequence[Record]]]:
     """Titles and native frames. A main thread with no such frames is just waiting in MPI."""
     return [
         (
-            f"rank {each['rank']}, thread {thread['name']}, spins at {thread['cpu_percent']:.0f}% CPU",
+            f"rank {each['rank']}, thread {thread['name']}, at {thread['cpu_percent']:.0f}% CPU",
             thread["frames"],
         )
         for each in record["processes"]
