@@ -83,11 +83,11 @@ class _SimulatedFleet(Fleet):
         report |= {"step": step, "idle_s": idle_s, "quiet_s": idle_s, "state": "S"}
         if not idle_s:
             return report
-        call = {"operation": "comm.Allreduce", "where": "train.py:58", "group": 1, "age_s": idle_s}
+        call = {"operation": "comm.Allreduce", "where": "train.py:58", "group": 1}
         recent = [{**call, "seq": step - back, "open": False} for back in range(8)]
         if rank == _CULPRIT:
             return {**report, "entered": {"1": step}, "recent": recent}
-        blocked = {**call, "seq": step + 1, "members": f"0-{_HOSTS * _SLOTS - 1}"}
+        blocked = {**call, "seq": step + 1, "age_s": idle_s, "members": f"0-{_HOSTS * _SLOTS - 1}"}
         return {**report, "entered": {"1": step + 1}, "recent": recent, "call": blocked}
 
     def _status(self, host: str) -> dict[str, Any]:

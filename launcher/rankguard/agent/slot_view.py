@@ -138,13 +138,12 @@ class SlotView:
         if brief:
             call.pop("names", None)
         else:
-            call["members"] = self._text(record.members)
+            call.update(members=self._text(record.members), age_s=_age_s(record.entered_ns))
         return {
             **call,
             "where": self._text(record.site),
             "group": record.group,
             "seq": record.seq,
             "root": record.root,
-            "age_s": _age_s(record.entered_ns),
             "open": not record.left_ns,
         }

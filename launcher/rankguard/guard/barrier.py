@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, NamedTuple
 
 from rankguard.guard.faults import halt
-from rankguard.guard.recorder import Group
+from rankguard.guard.recorder import Group, Site
 from rankguard.guard.transports import OverMpi, Transport
 from rankguard.wire.ranges import ranks_text
 
@@ -30,6 +30,7 @@ class Barrier:
         self.steps = 0
         self._connect = connect
         self._transport: Transport | None = None
+        self._full = Meeting(True, len(group.members))
         self._released = False
         self._release: Any = None
 
@@ -44,14 +45,14 @@ class Barrier:
         before, self.steps = self.steps, self.steps + steps
         return every > 0 and before // every != self.steps // every
 
-    def meet(self, position: int = 0, has_data: bool = True) -> Meeting:
+    def meet(self, position: int = 0, has_data: bool = True, site: Site | None = None) -> Meeting:
         """Waits for the other ranks, and stops the job if they are at another position."""
         if self._released:
             return Meeting(False, 0)
-        transport = self.transport
+        transport = self._transport or self.transport
         mark = position % _POSITIONS
         present, with_data, stops, marks, squares = transport.total(
-            (1, has_data, StopRequest.received, mark, mark * mark)
+            (1, has_data, StopRequest.received, mark, mark * mark), site
         )
         if stops:
             StopRequest.agreed = True
@@ -60,7 +61,7 @@ class Barrier:
             return Meeting(False, 0)
         if present * squares != marks * marks:  # zero variance, judged alike on every rank
             self._stop_at_different_steps(position)
-        return Meeting(True, with_data)
+        return self._full if with_data == present else Meeting(True, with_data)
 
     def gather(self, value: int) -> dict[int, int]:
         """Each rank's non-negative value, by rank. Ranks that have joined are left out."""

@@ -177,11 +177,11 @@ def _comparing_each_step(data: Iterable[T], barrier: Barrier) -> Iterator[T]:
     policy, size = SETTINGS.uneven_batches, barrier.transport.size
     source = iter(data)
     pool: deque[T] = deque(maxlen=_PADDING_POOL if policy == "pad" else 0)
-    repeated, meet = 0, barrier.meet
+    repeated, meet, site = 0, barrier.meet, recorder.site()
     for index in itertools.count():
         batch = _DRY if repeated else next(source, _DRY)
         has_data = batch is not _DRY
-        everyone, with_data = meet(index, has_data)
+        everyone, with_data = meet(index, has_data, site)
         if everyone and with_data == size:
             pool.append(batch)
             yield batch
@@ -218,7 +218,6 @@ def _recording(source: Iterator[T], training: bool, shared: bool) -> Iterator[T]
                 recorder.moved()
                 yield batch
                 continue
-            recorder.position(epoch, index)
             latest = _shapes(batch)
             if latest != shapes:
                 shapes = latest

@@ -21,10 +21,11 @@ from typing import Any, Hashable, Iterable
 from rankguard.guard.settings import SETTINGS
 from rankguard.wire import slot
 from rankguard.wire.ranges import fold
-from rankguard.wire.slot import CALL_COUNT, CALL_LEFT, CALL_WORDS, CALLS, MOVED_NS
+from rankguard.wire.slot import CALL_COUNT, CALL_LEFT, CALL_WORDS, CALLS, MOVED_NS, STEP, WAITED_NS
 from rankguard.wire.sources import is_user_file, short_path
 
 MAX_NAMES = 20_000
+_FIRST_LEFT = CALLS + CALL_LEFT
 _pack_call = slot.CALL.pack_into
 _pack_group = slot.GROUP.pack_into
 
@@ -121,9 +122,9 @@ class Recorder:
         key = (label, kind, *details.items())
         return self.name(key, {"operation": label, "kind": kind, **details})
 
-    def site(self, depth: int = 1) -> Site:
-        """The innermost line of the user's code, from `depth` frames above the caller."""
-        start = frame = sys._getframe(depth + 1)
+    def site(self) -> Site:
+        """The innermost line of the user's code."""
+        start = frame = sys._getframe(1)
         while not is_user_file(frame.f_code.co_filename):
             if frame.f_back is None:
                 frame = start
@@ -153,16 +154,17 @@ class Recorder:
     def leave(self, ticket: int, completed_at: Site | None = None, waiting: bool = True) -> None:
         words = self.words
         words[MOVED_NS] = now = monotonic_ns()
-        at = CALLS + ticket % CALL_COUNT * CALL_WORDS
-        if words[at] == ticket:  # other threads may have lapped the ring
-            words[at + CALL_LEFT] = now
+        at = ticket % CALL_COUNT * CALL_WORDS + _FIRST_LEFT
+        if words[at + 1] == ticket:  # other threads may have lapped the ring
+            words[at] = now
             if waiting:
-                words[slot.WAITED_NS] += now - words[at + CALL_LEFT - 1]
+                words[WAITED_NS] += now - words[at - 1]
         if completed_at is not None and not self.counts_steps:
             completed_at.completed = count = completed_at.completed + 1
-            if count > words[slot.STEP]:
-                words[slot.STEP] = count
-                words[slot.WARM] = count > 1
+            if count > words[STEP]:
+                words[STEP] = count
+                if count == 2:  # the first may have been set-up
+                    words[slot.WARM] = 1
 
     def moved(self) -> None:
         self.words[MOVED_NS] = monotonic_ns()

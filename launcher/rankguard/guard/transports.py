@@ -8,7 +8,7 @@ import time
 from array import array
 from typing import Any, Callable, Protocol, Sequence
 
-from rankguard.guard.recorder import Group, recorder
+from rankguard.guard.recorder import Group, Site, recorder
 from rankguard.wire import terms
 from rankguard.wire.terms import BARRIER
 
@@ -22,14 +22,14 @@ class Transport(Protocol):
     index: int
     size: int
 
-    def total(self, values: Sequence[int]) -> Sequence[int]:
+    def total(self, values: Sequence[int], site: Site | None = None) -> Sequence[int]:
         """The element-wise sum over all ranks. Blocks until they have all called it."""
 
 
 class Alone:
     index, size = 0, 1
 
-    def total(self, values: Sequence[int]) -> Sequence[int]:
+    def total(self, values: Sequence[int], site: Site | None = None) -> Sequence[int]:
         return values
 
 
@@ -60,12 +60,12 @@ class OverMpi:
         buffer = array("q", values)
         return self._comm.Iallreduce(self._mpi.IN_PLACE, buffer), buffer
 
-    def total(self, values: Sequence[int]) -> Sequence[int]:
+    def total(self, values: Sequence[int], site: Site | None = None) -> Sequence[int]:
         # It takes a place in the watched group's sequence: a rank that is here while its peers
         # are in a collective of the script's has provably taken another path.
         group = self._group
         group.seq += 1
-        ticket = recorder.enter(group, group.seq, self._operation, recorder.site(2))
+        ticket = recorder.enter(group, group.seq, self._operation, site or recorder.site())
         try:
             request, buffer = self.post(values)
             self.wait(request)
@@ -118,10 +118,10 @@ class _OverTensorFlow:
     def _sum(self, values: Any) -> Any:
         raise NotImplementedError
 
-    def total(self, values: Sequence[int]) -> Sequence[int]:
+    def total(self, values: Sequence[int], site: Site | None = None) -> Sequence[int]:
         tf, length = self._tf, len(values)
         eager_mode = sys.modules["tensorflow.python.eager.context"].eager_mode
-        ticket = recorder.enter(self._group, 0, self._operation, recorder.site())
+        ticket = recorder.enter(self._group, 0, self._operation, site or recorder.site())
         try:
             with eager_mode(), tf.device("/CPU:0"):
                 if length not in self._graphs:

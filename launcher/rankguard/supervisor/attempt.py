@@ -8,7 +8,6 @@ import queue
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -79,13 +78,15 @@ class Attempt:
             self._inbox.put((host, message, time.monotonic()))
 
     def _drain(self) -> None:
-        with suppress(queue.Empty):
-            for _ in range(self._inbox.qsize()):
-                host, message, when = self._inbox.get_nowait()
-                if message["type"] == "warning":
-                    self.warnings.append(message)
-                self.sigterm |= bool(message.get("sigterm"))
-                self._tracker.take(host, message, when)
+        arrived = [self._inbox.get() for _ in range(self._inbox.qsize())]
+        newest = {host: message for host, message, _ in arrived if "ranks" in message}
+        for host, message, when in arrived:
+            if message["type"] == "warning":
+                self.warnings.append(message)
+            self.sigterm |= bool(message.get("sigterm"))
+            # An outdated status only shows that the host was heard. So we never fall behind.
+            outdated = "ranks" in message and message is not newest[host]
+            self._tracker.take(host, {"type": "status"} if outdated else message, when)
 
     def snapshot(self) -> Snapshot:
         now = time.monotonic()  # first: a message must never look later than it was

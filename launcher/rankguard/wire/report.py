@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Callable, TypeVar
 
 from rankguard.wire import WireError
@@ -146,26 +147,42 @@ class Evidence:
     spinning: tuple[Thread, ...] = ()
 
 
+_DEFAULTS: dict[type, dict[str, Any]] = {
+    kind: vars(kind())
+    for kind in (Call, Exit, Failure, Count, World, Phase, RankReport, Frame, Thread, Evidence)
+}
+_TYPES = {
+    kind: {
+        name: (float, int) if isinstance(default, float) else (type(default),)
+        for name, default in defaults.items()
+    }
+    for kind, defaults in _DEFAULTS.items()
+}
+
+
 def _record(kind: type[T], raw: Any, **nested: Callable[[Any], Any]) -> T:
     if not isinstance(raw, dict):
         raise WireError(f"{kind.__name__} is not an object")
-    types = _FIELD_TYPES[kind]
-    values = dict(raw)
+    types, values = _TYPES[kind], {**_DEFAULTS[kind], **raw}
     for name, value in raw.items():
         if name in nested:
             values[name] = nested[name](value)
         elif type(value) not in types.get(name, ()):
             raise WireError(f"{kind.__name__} has a bad field {name!r}")
-    return kind(**values)
+    # A frozen dataclass's own __init__ would take most of the head's time in a large job.
+    record = object.__new__(kind)
+    object.__setattr__(record, "__dict__", values)
+    return record
 
 
-_FIELD_TYPES: dict[type, dict[str, tuple[type, ...]]] = {
-    kind: {
-        name: (float, int) if isinstance(default, float) else (type(default),)
-        for name, default in vars(kind()).items()
-    }
-    for kind in (Call, Exit, Failure, Count, World, Phase, RankReport, Frame, Thread, Evidence)
-}
+@lru_cache(maxsize=4096)
+def _shared(kind: Any, items: tuple[Any, ...]) -> Any:
+    """For the flat records that most ranks have in common."""
+    return _record(kind, dict(items))
+
+
+def _each_shared(kind: type) -> Callable[[Any], tuple[Any, ...]]:
+    return lambda items: tuple([_shared(kind, tuple(dict.items(raw))) for raw in items])
 
 
 def _each(read: Callable[[Any], T]) -> Callable[[Any], tuple[T, ...]]:
@@ -183,12 +200,12 @@ _NESTED: dict[str, Callable[[Any], Any]] = {
     "phases": _each(lambda raw: _record(Phase, raw)),
     "counts": _each(lambda raw: _record(Count, raw)),
     "call": _call,
-    "recent": _each(_call),
+    "recent": _each_shared(Call),
     "entered": lambda raw: {str(group): int(seq) for group, seq in dict(raw).items()},
 }
 
 
-_threads = _each(lambda raw: _record(Thread, raw, frames=_each(lambda f: _record(Frame, f))))
+_threads = _each(lambda raw: _record(Thread, raw, frames=_each_shared(Frame)))
 
 
 def _read(kind: type[T], raw: Any, **nested: Callable[[Any], Any]) -> T:

@@ -7,6 +7,7 @@ so is every communicator and collective request that is made from it.
 from __future__ import annotations
 
 import atexit
+import sys
 from collections import Counter
 from typing import Any, Callable
 
@@ -15,6 +16,7 @@ from rankguard.guard.patching import imitating, stepping_aside, wrap
 from rankguard.guard.recorder import Group, recorder
 from rankguard.guard.settings import SETTINGS
 from rankguard.wire import terms
+from rankguard.wire.sources import is_user_file
 
 Method = Callable[..., Any]
 
@@ -117,9 +119,11 @@ def _communicator_type(base: Any, mpi: Any) -> type:
 
 def _collective(original: Method, label: str, root_at: int | None) -> Method:
     operation = recorder.operation(label, terms.MPI)
-    find_site, enter, leave = recorder.site, recorder.enter, recorder.leave
+    enter, leave, caller = recorder.enter, recorder.leave, sys._getframe
+    last: tuple[Any, int, Any] = (None, 0, None)  # a loop calls from one place again and again
 
     def collective(comm: Any, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal last
         group = comm.rankguard_group
         if group is None:
             return original(comm, *args, **kwargs)
@@ -127,7 +131,15 @@ def _collective(original: Method, label: str, root_at: int | None) -> Method:
         if root_at is not None:
             given = args[root_at] if len(args) > root_at else kwargs.get("root", 0)
             root = given if type(given) is int and 0 <= given < 1 << 31 else -1
-        site = find_site()
+        try:
+            frame = caller(1)
+        except ValueError:  # called from C, as an exit handler or a thread's target is
+            frame = caller()
+        code, offset, site = last
+        if frame.f_code is not code or frame.f_lasti != offset:
+            site = recorder.site()
+            if is_user_file(frame.f_code.co_filename):
+                last = (frame.f_code, frame.f_lasti, site)
         group.seq = seq = group.seq + 1
         ticket = enter(group, seq, operation, site, root)
         try:
