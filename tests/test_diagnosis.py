@@ -128,6 +128,12 @@ def test_plain_program_that_never_joins_a_world_is_never_stopped():
     assert blamed(asleep(stage=""), asleep(stage=""), elapsed_s=HOUR) is None
 
 
+def test_second_library_or_program_gets_a_start_timeout_of_its_own():
+    ranks, limits = (rank(stage="joining", stage_s=1), rank()), Limits(start=60)
+    assert blamed(*ranks, limits=limits, elapsed_s=HOUR) == ("start_timeout", [0])
+    assert blamed(*ranks, limits=limits, elapsed_s=HOUR, has_started=True) is None
+
+
 def test_ranks_that_all_fall_short_of_the_plan_are_not_uneven():
     ended, running = (
         rank(counts=(Count(planned=10, ended=9),)),

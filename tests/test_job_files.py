@@ -109,6 +109,7 @@ def test_bad_hostfile_line_is_named(line, message):
         ("env: {A B: 1}", 2, "not a variable's name"),
         ("env:\n\tA: 1", 3, "not tabs"),
         ("nudge: maybe", 2, "true or false"),
+        ("on_event: a\xa0b", 2, "no-break spaces"),
         ("on_event: a | b", 2, "never given to a shell"),
         ("on_event: A=1 b", 2, "Put it in env"),
         ("on_event: say 'it", 2, "Check the quotes"),

@@ -141,9 +141,22 @@ class Agent:
         return attempt.end(patience_s) if attempt else processes.sweep(self._token)
 
 
+def _take_over(token: str) -> None:
+    """An agent that the head gave up on may still live, and would end our attempt with its own.
+
+    Its command line is ours, which holds this host's name and the run's token.
+    """
+    me = processes.read("/proc/self/cmdline")
+    for pid in processes.numbered("/proc"):
+        if pid != os.getpid() and processes.read(f"/proc/{pid}/cmdline") == me:
+            processes.send(pid, signal.SIGKILL)
+            processes.sweep(token)
+
+
 def serve(directory: str, token: str, silence_limit_s: float | None) -> None:
     held = scratch.hold(directory)
     try:
+        _take_over(token)
         Agent(directory, token, silence_limit_s or float("inf")).run()
     finally:
         os.close(held)

@@ -44,6 +44,7 @@ class Snapshot:
     longest_gap_s: float = 0.0
     launcher: Exit | None = None
     has_servers: bool = False  # then the job is done when rank 0 is
+    has_started: bool = False  # all ranks have joined a world at some time
     evidence: Mapping[int, Evidence] = field(default_factory=dict)
 
     @property

@@ -136,6 +136,8 @@ class _Builder:
 def _hint(line: str) -> str:
     if "\t" in line:
         return "Indent with spaces, not tabs."
+    if "\xa0" in line:
+        return "Replace the no-break spaces with plain ones."
     if line.count("[") > 1:
         return 'Quote host ranges: ["n[1-4]:2"].'
     return "Check the indentation, and quote values that hold : # [ or {."

@@ -83,6 +83,8 @@ def command(value: Any) -> tuple[str, ...]:
     found = words(value)
     if not found or not found[0]:
         raise ValueError('is empty. Write, for example, "python train.py".')
+    if isinstance(value, str) and "\xa0" in found[0]:
+        raise ValueError("holds no-break spaces, as text from a web page can. Retype the spaces.")
     if _NAME.match(found[0]) and "=" in found[0] and "/" not in found[0].partition("=")[0]:
         raise ValueError(f"starts with the variable {found[0].partition('=')[0]}. Put it in env.")
     if isinstance(value, str):

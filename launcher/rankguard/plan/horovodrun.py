@@ -19,7 +19,13 @@ def command(launch: Launch) -> Command:
         return Command([*argv, "--gloo", *launch.shim("HOROVOD_RANK")], files=files)
     family = mpich if launch.programs.family == "mpich" else openmpi
     argv += ["--mpi", f"--mpi-args={shlex.join([*family.options(launch), *launch.job.mpi_args])}"]
-    if family is openmpi:
+    if family is mpich:
+        # horovodrun looks for this word in the banner, and recent ones say only "HYDRA".
+        mpirun = shlex.quote(launch.programs.mpirun)
+        files["bin/mpirun"] = (
+            f'#!/bin/sh\n[ "$1" != --version ] || echo MPICH\nexec {mpirun} "$@"\n'
+        )
+    else:
         # Open MPI 5 misreads horovodrun's default, and an empty value brings that back.
         argv.append(f"--binding-args={shlex.join(openmpi.binding(launch)) or ' '}")
     return Command([*argv, *launch.shim(family.RANK_VARIABLE)], files=files)

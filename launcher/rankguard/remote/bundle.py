@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import shlex
 from functools import cache
 from pathlib import Path
 
@@ -31,13 +30,9 @@ def _sources() -> tuple[str, dict[str, str]]:
     return hashlib.sha256(json.dumps(sources).encode()).hexdigest()[:20], sources
 
 
-def agent_argv(python: str, token: str) -> list[str]:
-    words = [python, "-I", "-S", "-c", _START, "rankguard-agent", token]
+def agent_argv(python: str, host: str, token: str) -> list[str]:
+    words = [python, "-I", "-S", "-c", _START, "rankguard-agent", host, token]
     return ["/bin/sh", "-c", _CHOOSE_PYTHON, "sh", *words]
-
-
-def agent_command_line(python: str, token: str) -> str:
-    return f"exec {shlex.join(agent_argv(python, token))}"
 
 
 @cache

@@ -88,11 +88,10 @@ class Fleet:
         return failures
 
     def _open(self, target: Target) -> Stream:
+        argv = bundle.agent_argv(target.python, target.name, self.token)
         if target.ssh_options is None:
-            argv = [*target.through, *bundle.agent_argv(target.python, self.token)]
-            return ProcessStream(argv, target.env)
-        command = bundle.agent_command_line(target.python, self.token)
-        return ssh.open_stream(target.name, target.ssh_options, command)
+            return ProcessStream([*target.through, *argv], target.env)
+        return ssh.open_stream(target.name, target.ssh_options, f"exec {shlex.join(argv)}")
 
     def _start(self, target: Target, done: Future[Any]) -> None:
         direct = target.ssh_options is None and not target.through

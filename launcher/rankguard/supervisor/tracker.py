@@ -39,6 +39,7 @@ class Tracker:
     has_servers: bool
     started: float
     _launcher: Exit | None = None
+    _has_started: bool = False
     _longest_gap_s: float = 0.0
     _sheltered_until: float = float("-inf")
     _hosts: dict[str, _Host] = field(default_factory=dict)
@@ -98,6 +99,7 @@ class Tracker:
             )
             for name, host in self._hosts.items()
         }
+        self._has_started |= all(rank.stage not in ("", terms.JOINING) for rank in self._ranks)
         snapshot = Snapshot(
             tuple(self._ranks),
             self.host_of,
@@ -108,6 +110,7 @@ class Tracker:
             self._longest_gap_s,
             self._launcher,
             self.has_servers,
+            self._has_started,
         )
         if is_sheltered(snapshot):
             self._sheltered_until = max(self._sheltered_until, now)

@@ -103,7 +103,7 @@ def _start(snapshot: Snapshot) -> Stall | None:
     limit, lasted_s = snapshot.limits.start, snapshot.elapsed_s
     if limit is None and not awaited:
         lasted_s = min(rank.quiet_s for rank in late)
-    elif waiting and (limit is None or any(rank.step for rank in waiting)):
+    elif waiting and (limit is None or snapshot.has_started):
         lasted_s = max(rank.stage_s for rank in waiting)
     lasted_s = min(lasted_s, snapshot.unsheltered_s)
     numbers = [rank.rank for rank in absent or late]
