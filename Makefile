@@ -19,7 +19,7 @@ lint: .venv/.dev
 	ruff check .
 	ruff format --check .
 	mypy
-	lint-imports
+	lint-imports --no-logo
 
 bench: .venv/.dev .venv/.horovod
 	python -m benchmarks $(ARGS)

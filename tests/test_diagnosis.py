@@ -134,6 +134,14 @@ def test_second_library_or_program_gets_a_start_timeout_of_its_own():
     assert blamed(*ranks, limits=limits, elapsed_s=HOUR, has_started=True) is None
 
 
+def test_long_idle_rank_is_not_a_hang_the_moment_that_the_working_one_ends():
+    limits = Limits(step=60)
+    assert blamed(rank(stage="left", idle_s=HOUR, stage_s=1), asleep(), limits=limits) is None
+    chief = asleep(stage="returned", stage_s=100)
+    assert blamed(chief, asleep(serving=True), limits=limits, has_servers=True) is None
+    assert blamed(chief, asleep(), limits=limits) == ("hang", [1])
+
+
 def test_ranks_that_all_fall_short_of_the_plan_are_not_uneven():
     ended, running = (
         rank(counts=(Count(planned=10, ended=9),)),

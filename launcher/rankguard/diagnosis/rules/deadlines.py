@@ -182,7 +182,11 @@ def _step(snapshot: Snapshot) -> Stall | None:
     active = [rank for rank in snapshot.ranks if not is_finishing(rank) or is_stopped(rank)]
     if not active or any(map(_is_late, snapshot.ranks)) or all(map(is_finishing, active)):
         return None
-    lasted_s = min(snapshot.unsheltered_s, *(rank.idle_s for rank in active))
+    if snapshot.has_servers and is_finishing(snapshot.ranks[0]):
+        return None
+    # Another rank's last step, or its end, is progress too.
+    ended = (rank.stage_s for rank in snapshot.ranks if is_finishing(rank))
+    lasted_s = min(snapshot.unsheltered_s, *(rank.idle_s for rank in snapshot.ranks), *ended)
     numbers = [rank.rank for rank in active]
 
     def verdict() -> Verdict:

@@ -34,6 +34,7 @@ def watch_workers(module: Any) -> None:
 
 
 def watch_servers(module: Any) -> None:
+    wrap(module.Server, "__init__", _server_starts)
     wrap(module.Server, "join", _serve)
 
 
@@ -102,8 +103,12 @@ def _distribute(original: Method, strategy: Any, /, *args: Any, **kwargs: Any) -
     return original(strategy, *args, **kwargs)
 
 
-def _serve(original: Method, server: Any) -> None:
+def _server_starts(original: Method, /, *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
     lifecycle.take_slot()
+
+
+def _serve(original: Method, server: Any) -> None:
     recorder.note("fact", serving=True)
     original(server)
 
