@@ -124,6 +124,13 @@ def test_first_real_error_is_named_and_not_its_victims():
     assert blamed(aborted, rank(exit=Exit(signal=11))) == ("killed", [1])
 
 
+def test_rank_that_mpi_ends_is_not_blamed_for_a_peers_death():
+    ended_by_mpi = rank(exit=Exit(code=14, age_s=0.4))
+    assert blamed(ended_by_mpi, rank()) is None
+    assert blamed(ended_by_mpi, rank(exit=Exit(signal=9, age_s=0.3))) == ("killed", [1])
+    assert blamed(rank(exit=Exit(code=14, age_s=1.1)), rank()) == ("crash", [0])
+
+
 def test_plain_program_that_never_joins_a_world_is_never_stopped():
     assert blamed(asleep(stage=""), asleep(stage=""), elapsed_s=HOUR) is None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from rankguard.diagnosis.rules.failures import early_exit, ended_for_us
+from rankguard.diagnosis.rules.failures import early_exit, ended_badly
 from rankguard.diagnosis.snapshot import Snapshot, has_left, is_waiting
 from rankguard.diagnosis.verdict import Verdict, blame
 from rankguard.diagnosis.waits import Wait, entered, waits
@@ -17,7 +17,7 @@ _SETTLED_S = 0.8
 
 
 def left_early(snapshot: Snapshot) -> Verdict | None:
-    gone = {r.rank: r for r in snapshot.ranks if has_left(r) and not ended_for_us(r)}
+    gone = {r.rank: r for r in snapshot.ranks if has_left(r) and not ended_badly(r)}
     if not gone or not snapshot.is_current:
         return None
     joining = [r.rank for r in snapshot.ranks if r.stage == terms.JOINING and r.rank not in gone]

@@ -15,6 +15,7 @@ from rankguard.wire.sources import is_user_file
 
 _CAUSE_ARRIVES_S = 1.5
 _WRAPPER_DECIDES_S = 1.0
+_MAY_BE_AN_EFFECT_S = 1.0
 _TRACEBACK_START = "Traceback (most recent call last):"
 _SIGNAL_ADVICE = {
     "SIGKILL": "Something outside the job killed it. Look in the host's kernel and scheduler logs.",
@@ -121,6 +122,9 @@ def _from_exit(snapshot: Snapshot, rank: RankReport) -> Failed | None:
             tail[start:],
             known=recognize(tail[start:]),
         )
+    if rank.stage and not rank.returned:
+        # Native code ended it, as MPI does on losing a peer. That can be seen before the cause is.
+        age_s -= _MAY_BE_AN_EFFECT_S
     return Failed(
         rank.rank, age_s, "crash", describe_exit(ended), "", last_lines, known=recognize(last_lines)
     )
@@ -162,6 +166,8 @@ def first_failure(snapshot: Snapshot) -> Verdict | None:
     failed = [each for each in failed_ranks(snapshot) if not each.is_victim]
     if not failed or (failed[0].kind == "killed" and not snapshot.is_current):
         return None  # an MPI that loses a host kills the other ranks
+    if failed[0].age_s < 0:
+        return None  # its cause may yet be reported
     launcher = snapshot.launcher
     if launcher is not None and launcher.signal and launcher.age_s > failed[0].age_s:
         return None
@@ -193,9 +199,7 @@ def only_victims(snapshot: Snapshot) -> Verdict | None:
     if frozen:
         summary = f"{sentence(who(snapshot, frozen))} stopped running while {lost}."
         return blame(snapshot, "frozen", frozen, summary, "Find out what sent it SIGSTOP.")
-    left = [
-        rank for rank in others if (has_left(rank) or rank.shut_down) and not ended_for_us(rank)
-    ]
+    left = [rank for rank in others if (has_left(rank) or rank.shut_down) and not ended_badly(rank)]
     if left:
         return early_exit(snapshot, left, lost)
     if victims[0].age_s < _CAUSE_ARRIVES_S:
@@ -203,8 +207,11 @@ def only_victims(snapshot: Snapshot) -> Verdict | None:
     return _verdict(snapshot, victims, " That points to a peer, but the evidence singles none out.")
 
 
-def ended_for_us(rank: RankReport) -> bool:
-    return rank.exit is not None and rank.exit.by_launcher
+def ended_badly(rank: RankReport) -> bool:
+    """Then it failed, or was ended by the launcher. It did not just leave."""
+    return rank.exit is not None and bool(
+        rank.exit.by_launcher or rank.exit.code or rank.exit.signal
+    )
 
 
 def early_exit(snapshot: Snapshot, left: list[RankReport], while_what: str) -> Verdict:
