@@ -1,15 +1,25 @@
 """Faults and healthy oddities in mpi4py jobs, on real ranks."""
 
 import json
+import os
 import re
+import shutil
 
 import pytest
 
-from support import blamed, line, python_of, system_mpi
+from rankguard.agent.stacks import native_frames
+from support import blamed, line, need, python_of, system_mpi
 from testbed.lab import BIN
 
 SCRIPT = "mpi_faults.py"
 QUICK_CLOCK = {"RANKGUARD_TEST_CLOCK_SCALE": "0.008"}  # `auto` warns at 0.24 s and stops at 4.8 s
+SPIN_NATIVELY = """
+import ctypes, time
+libc, lock, thread = ctypes.CDLL(None), ctypes.pointer(ctypes.c_int()), ctypes.c_ulong()
+libc.pthread_spin_init(lock, 0), libc.pthread_spin_lock(lock)
+libc.pthread_create(ctypes.byref(thread), None, libc.pthread_spin_lock, lock)
+time.sleep(0.5), print("spinning"), time.sleep(99)
+"""
 WAITS = {"collective": "2s"}
 
 
@@ -92,6 +102,11 @@ def test_auto_only_warns_while_a_rank_works(local):
     assert re.search(r"warning: Rank 1 .* stalled at step 10", outcome.err)
 
 
+def test_auto_waits_out_a_slow_first_step_and_the_loss_is_not_read(local):
+    outcome = local.run("python loops.py slow_start", QUICK_CLOCK)
+    assert (outcome.status, "stalled at step 0" in outcome.err) == (0, True), outcome
+
+
 def test_auto_warns_with_stacks_then_stops_a_job_with_no_sign_of_life(local):
     outcome = local.run(f"python {SCRIPT} sleep", QUICK_CLOCK)
     assert blamed(outcome) == (4, "hang", [1])
@@ -105,7 +120,10 @@ def test_straggler_is_named_and_the_job_goes_on(local):
     assert job.finish().status == 0
 
 
-def test_evidence_holds_merged_stacks_native_frames_and_recent_collectives(local):
+def test_evidence_holds_merged_stacks_spinning_threads_collectives_and_gpus(local):
+    (local.work / "nvidia-smi").write_text("#!/bin/sh\necho '0, NVIDIA A100, 100 %, 9 MiB'\n")
+    (local.work / "nvidia-smi").chmod(0o755)
+    local.env["PATH"] = f"{local.work}:{local.env['PATH']}"
     outcome = local.run(f"python {SCRIPT} gil", timeouts=WAITS)
     record = json.loads((outcome.run_dir / "attempt-1/stacks.json").read_text())
     assert [stack["ranks"] for stack in record["stacks"]] == [[1], [0, 2]]
@@ -113,6 +131,17 @@ def test_evidence_holds_merged_stacks_native_frames_and_recent_collectives(local
     assert (culprit["state"], culprit["memory_mb"] > 5) == ("R", True)
     assert culprit["collectives"][-1]["where"] == line(SCRIPT, "allreduce")
     assert culprit["spinning"][0]["main"]
+    assert record["gpus"] == {"localhost": ["0, NVIDIA A100, 100 %, 9 MiB"]}
+
+
+def test_native_frames_of_a_thread_that_runs_no_python_are_taken(local):
+    need(shutil.which("gdb") and os.geteuid() == 0, "this needs gdb, and the right to trace")
+    spinner = local.spawn(["python", "-uc", SPIN_NATIVELY])
+    spinner.wait_to_print("spinning")
+    (thread,) = set(map(int, os.listdir(f"/proc/{spinner.pid}/task"))) - {spinner.pid}
+    frames = native_frames(spinner.pid, thread, None, timeout_s=60)
+    spinner.process.kill()
+    assert "pthread_spin_lock" in frames[0]["function"]
 
 
 @pytest.mark.parametrize("data", ["sized", "stream"])

@@ -43,6 +43,10 @@ if variant == "phase":
                 for _ in rankguard.batches(range(2), local=True):
                     time.sleep(2)  # at: phase
             time.sleep(0.5)
+if variant == "slow_start":
+    for step in rankguard.batches(range(3)):
+        time.sleep(7 if (rank, step) == (1, 0) else 0)
+        rankguard.step(loss=object())  # it would raise if it were read
 if variant == "subgroups":
     half = comm.Split(rank // 2)
     print("steps", sum(1 for _ in rankguard.batches(range(3 + rank // 2), comm=half)))
