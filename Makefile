@@ -13,7 +13,7 @@ demo: .venv/.horovod
 	rankguard run recipe:keras-digits
 
 test: lint .venv/.horovod $(TEST_ENVS)
-	pytest -n 2 --dist worksteal $(ARGS)
+	pytest -n 3 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	ruff check .

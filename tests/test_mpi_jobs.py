@@ -63,7 +63,7 @@ def test_other_mpis_give_the_same_verdicts(remote, mpi, fault, kind):
 @pytest.mark.parametrize(
     ("fault", "timeouts", "kind", "ranks"),
     [
-        ("late", {"start": "5s"}, "start_timeout", [1]),
+        ("late", {"start": "8s"}, "start_timeout", [1]),
         ("import_error", {}, "crash", [1]),
         ("exit_hang", {"exit": "2s"}, "exit_hang", [1]),
         ("all_block", {"step": "2s"}, "hang", [0, 1, 2]),

@@ -48,7 +48,7 @@ def test_healthy_horovod_jobs_compute_the_same_bits_as_under_bare_mpirun(local):
             9,
             "acts as error",
         ),
-        ("stream", {"timeouts": {"collective": "6s"}}, "hang", "stream", 5, "another thread"),
+        ("stream", {"timeouts": {"collective": "8s"}}, "hang", "stream", 5, "another thread"),
         ("extra_model", {}, "collective_mismatch", "fit", 1, "clear_session"),
         ("nan", {"sync": {"non_finite": "stop"}}, "non_finite", "fit", 5, "nan"),
         ("stop_training", {}, "early_exit", None, 11, "stop_training"),
@@ -62,7 +62,7 @@ def test_healthy_horovod_jobs_compute_the_same_bits_as_under_bare_mpirun(local):
         ),
         (
             "session",
-            {"timeouts": {"collective": "4s"}, **GLOO},
+            {"timeouts": {"collective": "6s"}, **GLOO},
             "hang",
             "session",
             5,
@@ -114,7 +114,7 @@ def test_replica_with_no_examples_is_warned_of(local, version):
 
 @pytest.mark.parametrize("version", TENSORFLOWS)
 def test_stalled_worker_of_a_strategy_is_named(local, version):
-    keys = {"tensorflow": {}, "timeouts": {"collective": "5s"}, "sync": {"barrier_every": 1}}
+    keys = {"tensorflow": {}, "timeouts": {"collective": "8s"}, "sync": {"barrier_every": 1}}
     outcome = local.run(
         "python strategies.py workers_sleep", ranks=2, **keys, **TENSORFLOWS[version]()
     )
@@ -128,7 +128,7 @@ def test_worker_that_leaves_a_strategy_is_blamed(local):
 
 
 def test_frozen_parameter_server_is_caught_and_the_job_restarted(local):
-    keys = {"tensorflow": {"ps": 1}, "timeouts": {"step": "8s"}, "restart": {"max": 1}}
+    keys = {"tensorflow": {"ps": 1}, "timeouts": {"step": "12s"}, "restart": {"max": 1}}
     outcome = local.run("python strategies.py servers", **keys)
     assert (*blamed(outcome), outcome.verdicts[-1]["kind"]) == (0, "frozen", [2], "ok"), outcome
     assert "counted 40" in outcome.out

@@ -6,7 +6,7 @@ import horovod.tensorflow.keras as hvd
 import numpy as np
 import tensorflow as tf
 
-STEPS = 400
+STEPS = 250
 
 hvd.init()
 tf.config.threading.set_intra_op_parallelism_threads(1)
