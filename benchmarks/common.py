@@ -36,7 +36,16 @@ def launchers(hosts: Sequence[str], *extra: str) -> dict[str, list[str]]:
     mca = "--prtemca plm_ssh_no_tree_spawn 1" + " --mca mpi_yield_when_idle 1" * (int(ranks) > 2)
     return {
         "rankguard": ["rankguard", "run", *shape, *extra],
-        "mpirun": ["mpirun", "--allow-run-as-root", "--bind-to", "none", *mca.split(), *shape],
+        "mpirun": [
+            "mpirun",
+            "--allow-run-as-root",
+            "--bind-to",
+            "none",
+            "-x",
+            "PATH",
+            *mca.split(),
+            *shape,
+        ],
         "horovodrun": ["horovodrun", *shape, "--binding-args=--bind-to none", f"--mpi-args={mca}"],
     }
 

@@ -44,7 +44,7 @@ TOOLS = {
     "mpirun": launchers(_HOSTS)["mpirun"],
 }
 # A tool gets credit if it mentions the culprit anywhere, even in the rank's own traceback.
-_RANK = r"[Rr]ank:? 1\b|\bRanks? 0-1\b|\n.*\b1: \[\w|\[1,1\]<stderr>:.*Error|Process name: \[.*1\]"
+_RANK = r"[Rr]ank:? 1\b|[Rr]anks 0-1\b|\n.*\b1: \[\w|\[1,1\]<stderr>:.*Error|Process name: \[.*1\]"
 
 
 _starting = threading.Lock()

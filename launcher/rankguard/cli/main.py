@@ -32,6 +32,7 @@ for _command in (run.run, plan.plan, check.check, recipes.recipes, *operate.COMM
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # the default spends much of the start collecting nothing
     atexit.register(gc.freeze)  # spares the interpreter a last, slow collection
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
