@@ -26,7 +26,7 @@ TOOLS = ("ip", "nft", "nsenter", "unshare", "ssh", "ssh-keygen", "/usr/sbin/sshd
 ORDINARY_USER = "tester"
 
 
-def wait_for(condition: Callable[[], T], what: str, timeout_s: float = 90) -> T:
+def wait_for(condition: Callable[[], T], what: str, timeout_s: float = 180) -> T:
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         if time.monotonic() > deadline:

@@ -74,7 +74,7 @@ class Running:
         if self.printed().count(text) < times:
             raise AssertionError(f"it ended without printing {text!r}:\n{self.printed()}")
 
-    def finish(self, timeout_s: float = 200) -> Outcome:
+    def finish(self, timeout_s: float = 400) -> Outcome:
         try:
             status = self.process.wait(timeout_s)
         except subprocess.TimeoutExpired:

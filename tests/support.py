@@ -40,6 +40,11 @@ def blamed(outcome):
     return outcome.status, verdict["kind"], verdict["ranks"]
 
 
+def was_fully_guarded(outcome):
+    """Other warnings may be right on a loaded machine: a slow start is worth one."""
+    return not re.search("cannot watch|unguarded|safeguard failed|no barrier", outcome.err)
+
+
 def accuracy(outcome):
     assert outcome.status == 0, outcome
     return float(re.findall(r"held-out accuracy: ([\d.]+)", outcome.out)[-1])

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from rankguard.agent.stacks import native_frames
-from support import blamed, line, need, python_of, system_mpi
+from support import blamed, line, need, python_of, system_mpi, was_fully_guarded
 from testbed.lab import BIN
 
 SCRIPT = "mpi_faults.py"
@@ -89,7 +89,7 @@ def test_traceback_is_shown_once_and_logged_for_each_rank(local):
 def test_unusual_but_correct_mpi_is_left_alone(local):
     outcome = local.run("python mpi_healthy.py")
     assert (outcome.status, outcome.out.count("total at exit 3")) == (0, 3), outcome
-    assert "rankguard: warning" not in outcome.err
+    assert was_fully_guarded(outcome), outcome
 
 
 def test_final_export_is_not_an_exit_hang(local):

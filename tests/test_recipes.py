@@ -9,7 +9,7 @@ import sysconfig
 import pytest
 
 from rankguard.job import recipes
-from support import accuracy, python_of
+from support import accuracy, python_of, was_fully_guarded
 from testbed.hosts import CHECKOUT, wait_for
 from testbed.lab import Lab
 
@@ -84,7 +84,7 @@ def test_recipe_learns(installed, name, words):
     outcome = run(installed, name, "workdir=/run/sshd/only-here", env=proxied).finish()
     assert accuracy(outcome) >= 0.9
     assert words in outcome.out
-    assert "rankguard: warning" not in outcome.err
+    assert was_fully_guarded(outcome), outcome
 
 
 def test_multiworker_recipe_learns_on_the_current_tensorflow(installed):

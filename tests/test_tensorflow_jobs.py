@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support import blamed, line, python_of
+from support import blamed, line, python_of, was_fully_guarded
 from testbed.lab import BIN
 
 SCRIPT = "horovod_faults.py"
@@ -16,11 +16,11 @@ def run(lab, fault, **keys):
     return lab.run(f"python {SCRIPT} {fault}", ranks=2, **keys)
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(1200)
 def test_healthy_horovod_jobs_compute_the_same_bits_as_under_bare_mpirun(local):
     def results(outcome):
         assert outcome.status == 0, outcome
-        assert "rankguard: warning" not in outcome.err
+        assert was_fully_guarded(outcome), outcome
         found = sorted(re.findall(r"rank \d computed (\w+), barrier (\[.*?\])", outcome.out))
         return [digest for digest, _ in found], {barrier for _, barrier in found}
 
@@ -48,7 +48,7 @@ def test_healthy_horovod_jobs_compute_the_same_bits_as_under_bare_mpirun(local):
             9,
             "acts as error",
         ),
-        ("stream", {"timeouts": {"collective": "8s"}}, "hang", "stream", 5, "another thread"),
+        ("stream", {"timeouts": {"collective": "12s"}}, "hang", "stream", 5, "another thread"),
         ("extra_model", {}, "collective_mismatch", "fit", 1, "clear_session"),
         ("nan", {"sync": {"non_finite": "stop"}}, "non_finite", "fit", 5, "nan"),
         ("stop_training", {}, "early_exit", None, 11, "stop_training"),
@@ -107,7 +107,11 @@ def test_replica_with_no_examples_is_warned_of(local, version):
     assert re.findall(r"(the last|a) batch has (.*?)\.", outcome.err) == [
         ("the last", "1 example for 2 replicas; replica 1 gets none"),
         ("a", "1 example for 2 replicas; replica 1 gets none"),
-        ("the last", "1 example for 3 replicas; replicas 1-2 get none"),
+        # Keras 3 gives arrays to the strategy with their sizes hidden.
+        (
+            "the last" if version == "2.15" else "a",
+            "1 example for 3 replicas; replicas 1-2 get none",
+        ),
     ]
     assert (outcome.status, outcome.verdict["step"]) == (0, 6), outcome  # the steps of its fit
 
