@@ -16,6 +16,7 @@ for block in itertools.count():
     if block == blocks:
         Path("printed").touch()
     if not blocks:
+        print("nothing more")
         time.sleep(3600)
     numbers = range(1000 * block, 1000 * (block + 1))
     sys.stdout.write("".join(f"{number:010d}{'.' * 89}\n" for number in numbers))
