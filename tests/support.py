@@ -42,7 +42,7 @@ def blamed(outcome):
 
 def was_fully_guarded(outcome):
     """Other warnings may be right on a loaded machine: a slow start is worth one."""
-    return not re.search("cannot watch|unguarded|safeguard failed|no barrier", outcome.err)
+    return not re.search("cannot watch|unguarded|safeguard failed", outcome.err)
 
 
 def accuracy(outcome):

@@ -35,7 +35,7 @@ if variant == "empty_replicas":
     with replicas(3).scope():
         model = tf.keras.Sequential([tf.keras.layers.Dense(1)])
         model.compile("sgd", "mse")
-    model.fit(np.ones((101, 2)), np.ones(101), batch_size=100, epochs=3, verbose=0)
+    model.fit(np.ones((100, 2)), np.ones(100), batch_size=99, epochs=3, verbose=0)
 elif variant.startswith("workers"):
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     step = tf.function(lambda: strategy.reduce("SUM", strategy.run(lambda: tf.constant(1.0)), None))
