@@ -134,6 +134,15 @@ def test_evidence_holds_merged_stacks_spinning_threads_collectives_and_gpus(loca
     assert record["gpus"] == {"localhost": ["0, NVIDIA A100, 100 %, 9 MiB"]}
 
 
+def test_rank_that_spins_on_a_crowded_core_is_not_called_asleep(local):
+    one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    code = "import os\nfor _ in range(3): os.fork()\nwhile True: pass"  # an eighth of it each
+    outcome = local.run([*one_core, "python", "-c", code], ranks=1, timeouts={"start": "2s"})
+    (process,) = json.loads((outcome.run_dir / "attempt-1/stacks.json").read_text())["processes"]
+    assert [thread["main"] for thread in process["spinning"]] == [True]
+    assert "Rank 0 is busy" in outcome.err, outcome
+
+
 def test_native_frames_of_a_thread_that_runs_no_python_are_taken(local):
     need(shutil.which("gdb") and os.geteuid() == 0, "this needs gdb, and the right to trace")
     spinner = local.spawn(["python", "-uc", SPIN_NATIVELY])

@@ -11,7 +11,7 @@ from rankguard.agent.probes.gpu import describe_load
 from rankguard.agent.rank import Rank
 
 _SAMPLE_S = 0.2
-_SPINNING_PERCENT = 20  # low, since spinning threads may share a core
+_SPINNING_PERCENT = 20
 _DEADLINE_S = 1.1
 _one_at_a_time = threading.Lock()  # a rank has one file for its stacks
 
@@ -28,6 +28,12 @@ def _together(jobs: Sequence[Callable[[], None]], deadline_s: float) -> None:
 def _thread_stats(pid: int) -> dict[int, processes.Stat]:
     found = {tid: processes.stat(pid, tid) for tid in processes.numbered(f"/proc/{pid}/task")}
     return {tid: stat for tid, stat in found.items() if stat is not None}
+
+
+def _awake(pid: int, stats: dict[int, processes.Stat]) -> set[tuple[int, bytes]]:
+    """A thread that is in two such sets has not slept in between."""
+    counted = ((tid, processes.sleeps(pid, tid)) for tid in stats if stats[tid].state == "R")
+    return {(tid, sleeps) for tid, sleeps in counted if sleeps}
 
 
 class _Look:
@@ -51,8 +57,11 @@ class _Look:
         if process is None:
             return
         start, before = time.monotonic(), _thread_stats(self._pid)
+        awake = _awake(self._pid, before)
         time.sleep(_SAMPLE_S)
         after = _thread_stats(self._pid)
+        # On a crowded host, a thread that spins may get hardly any CPU.
+        sleepless = {tid for tid, _ in awake & _awake(self._pid, after)}
         percent_a_tick = 100 / processes.TICKS_PER_S / (time.monotonic() - start)
         load = {
             tid: round((stat.own_ticks - before[tid].own_ticks) * percent_a_tick)
@@ -62,7 +71,7 @@ class _Look:
         self.spinning = {
             tid: {"name": after[tid].name, "main": tid == self._pid, "cpu_percent": percent}
             for tid, percent in sorted(load.items(), key=lambda item: -item[1])[:8]
-            if percent >= _SPINNING_PERCENT
+            if percent >= _SPINNING_PERCENT or tid in sleepless
         }
         self.found.update(
             state=process.state.upper(),

@@ -54,6 +54,12 @@ def stat(pid: int, thread: int = 0) -> Stat | None:
     )
 
 
+def sleeps(pid: int, thread: int) -> bytes:
+    """A counter of the times that the thread has gone to sleep. Empty if the kernel has none."""
+    status = read(f"/proc/{pid}/task/{thread}/status")
+    return status.partition(b"\nvoluntary_ctxt_switches:")[2].partition(b"\n")[0]
+
+
 def numbered(directory: str) -> list[int]:
     try:
         return [int(name) for name in os.listdir(directory) if name.isdigit()]

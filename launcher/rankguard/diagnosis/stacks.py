@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rankguard.wire import terms
 from rankguard.wire.report import Evidence, Frame, RankReport, Thread
 
-BUSY_PERCENT = 20
+_BUSY_PERCENT = 20
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,12 @@ def own_line(rank: RankReport, evidence: Evidence | None) -> str:
     return rank.call.where if rank.call else rank.left_where
 
 
+def is_busy(rank: RankReport, evidence: Evidence) -> bool:
+    if not evidence.state:  # its load could not be measured in time
+        return rank.state == "R"
+    return evidence.cpu_percent >= _BUSY_PERCENT or bool(evidence.spinning)
+
+
 def condition(rank: RankReport, evidence: Evidence | None) -> str:
     if not rank.started:
         return "not started"
@@ -72,7 +78,7 @@ def condition(rank: RankReport, evidence: Evidence | None) -> str:
         return "waiting for storage"
     if evidence is None:
         return "running" if rank.stage else "unguarded" if rank.unguarded else "starting"
-    return "using CPU" if evidence.cpu_percent >= BUSY_PERCENT else "asleep"
+    return "using CPU" if is_busy(rank, evidence) else "asleep"
 
 
 def positions(

@@ -62,9 +62,10 @@ def activity(snapshot: Snapshot, rank: RankReport) -> str:
         return f"{name} is inside {rank.call.operation}. Look at the network and the GPUs."
     if found is None:
         return f"See what {name.lower()} is doing in its stacks."
-    if found.cpu_percent >= stacks.BUSY_PERCENT:
+    if stacks.is_busy(rank, found):
+        load = f", at {found.cpu_percent:.0f}% CPU" if found.cpu_percent else ""
         return (
-            f"{name} is busy, at {found.cpu_percent:.0f}% CPU. If that work is meant to be long, "
+            f"{name} is busy{load}. If that work is meant to be long, "
             "put it in a rankguard.phase with its own timeout."
         )
     return f"{name} is asleep: it waits for input, a lock or a timer."
