@@ -63,6 +63,7 @@ class Recorder:
         self._serials = itertools.count(1)
         self._names: dict[Hashable, tuple[int, Any]] = {}
         self._sites: dict[tuple[str, int], Site] = {}
+        self._warned: set[str] = set()
         self._main_thread = threading.main_thread().ident
         self._lock = threading.RLock()
         self._use(mmap.mmap(-1, slot.SIZE, flags=mmap.MAP_PRIVATE))
@@ -197,9 +198,9 @@ class Recorder:
 
     def warn(self, message: str) -> None:
         """Says something once: through the supervisor, or on stderr without one."""
-        if ("warning", message) in self._names:
+        if message in self._warned:
             return
-        self._names["warning", message] = (0, None)
+        self._warned.add(message)
         if self.owns_slot:
             self.note("warning", message=message)
         else:
