@@ -143,6 +143,20 @@ def test_rank_that_spins_on_a_crowded_core_is_not_called_asleep(local):
     assert "Rank 0 is busy" in outcome.err, outcome
 
 
+def test_ranks_that_far_outnumber_the_cores_sleep_while_they_wait(local):
+    code = (
+        "import resource, time; from mpi4py import MPI\n"
+        "sleeps = lambda: resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw\n"
+        "before = sleeps(); time.sleep(2 * (MPI.COMM_WORLD.rank == 0)); MPI.COMM_WORLD.Barrier()\n"
+        "print('slept', sleeps() - before)"
+    )
+    one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    outcome = local.spawn(
+        [*one_core, "rankguard", "run", "-np", "5", "python", "-c", code]
+    ).finish()
+    assert max(map(int, re.findall(r"slept (\d+)", outcome.out))) > 20, outcome
+
+
 def test_native_frames_of_a_thread_that_runs_no_python_are_taken(local):
     need(shutil.which("gdb") and os.geteuid() == 0, "this needs gdb, and the right to trace")
     spinner = local.spawn(["python", "-uc", SPIN_NATIVELY])

@@ -31,6 +31,8 @@ _HOROVOD_VARIABLES = {
     "timeline_filename": "TIMELINE",
     "log_hide_timestamp": "LOG_HIDE_TIME",
 }
+_NAP_ABOVE_RANKS_A_CORE = 4
+_NAP_NS_A_RANK = 100_000
 _DEFAULTS = {
     "PYTHONUNBUFFERED": "1",
     # These would fire before rankguard's timeouts, and name a victim.
@@ -72,8 +74,21 @@ def host_spec(
     }
 
 
+def _making_room(ranks_a_core: float) -> dict[str, str]:
+    """Ranks that spin while they wait would starve those with work, and the supervisor."""
+    wanted = {"OMPI_MCA_mpi_yield_when_idle": "1"} if ranks_a_core > 1 else {}
+    if ranks_a_core > _NAP_ABOVE_RANKS_A_CORE:  # a yield only helps others in the same session
+        wanted["OMPI_MCA_threads_pthreads_yield_strategy"] = "nanosleep"
+        wanted["OMPI_MCA_threads_pthreads_nanosleep_time"] = str(int(ranks_a_core * _NAP_NS_A_RANK))
+    return wanted
+
+
 def network_env(
-    launch: Launch, host: str, spec: Mapping[str, Any], rdma_ports: Sequence[str], crowded: bool
+    launch: Launch,
+    host: str,
+    spec: Mapping[str, Any],
+    rdma_ports: Sequence[str],
+    ranks_a_core: float,
 ) -> dict[str, str]:
     """Interface names may differ between hosts, so each host's ranks get their own."""
     name = launch.data.interfaces[host]
@@ -87,9 +102,8 @@ def network_env(
         "NCCL_SOCKET_IFNAME": f"={name}",  # without the =, NCCL takes it as a prefix
         "GLOO_SOCKET_IFNAME": name,
         "HOROVOD_GLOO_IFACE": name,
+        **_making_room(ranks_a_core),
     }
-    if crowded:  # ranks that spin while they wait would starve those with work
-        wanted["OMPI_MCA_mpi_yield_when_idle"] = "1"
     chosen = {*spec["forwarded"], *spec["env"]}
     excludes = ("OMPI_MCA_btl_tcp_if_exclude" in chosen) or sets_option(
         launch.job.mpi_args, "btl_tcp_if_include", "btl_tcp_if_exclude"

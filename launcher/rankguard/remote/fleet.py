@@ -23,6 +23,7 @@ from rankguard.wire.messages import RECONNECT_MARGIN_S, Message
 _AGENT_START_S = 45  # shell start-up files can be slow
 _AT_ONCE = 64
 _GOODBYE_S = 3
+_QUICKEST_PING_S, _SLOWEST_PING_S = 0.5, 2.0  # with many hosts, pings are much of the head's work
 
 
 class InterruptedWaitError(Exception):
@@ -53,7 +54,10 @@ class Fleet:
         self.is_interrupted: Callable[[], bool] = lambda: False
         # Called from the links' threads.
         self.listener: Callable[[str, Message], None] = lambda host, message: None
-        self._silence_limit_s = silence_limit_s + RECONNECT_MARGIN_S
+        self._ping_every_s = min(max(_QUICKEST_PING_S, silence_limit_s / 30), _SLOWEST_PING_S)
+        # An outage may begin just before a ping. The margin allows only for the quickest.
+        slower_by_s = self._ping_every_s - _QUICKEST_PING_S
+        self._silence_limit_s = silence_limit_s + RECONNECT_MARGIN_S + slower_by_s
         self._links: dict[str, Link] = {}
         self._starting: set[Link] = set()
         self._targets: dict[str, Target] = {}
@@ -109,8 +113,8 @@ class Fleet:
                     error if isinstance(error, UnreachableError) else explain(str(error))
                 )
                 return
-            link = None
-            link = Link(stream, bundle.greeting(self.scratch, self.token, limit_s), deliver)
+            greeting, link = bundle.greeting(self.scratch, self.token, limit_s), None
+            link = Link(stream, greeting, deliver, self._ping_every_s)
             self._starting.add(link)
             settled = link.settled.wait(_AGENT_START_S)
         if link.greeted:

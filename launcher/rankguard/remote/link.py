@@ -15,7 +15,6 @@ from rankguard.remote.streams import Stream
 from rankguard.wire import WireError
 from rankguard.wire.messages import LineBuffer, Message, decode, encode
 
-_PING_EVERY_S = 0.5
 _PING = encode({"type": "ping"})
 
 
@@ -24,13 +23,19 @@ class AgentError(Exception):
 
 
 class Link:
-    def __init__(self, stream: Stream, greeting: bytes, deliver: Callable[[Message], None]) -> None:
+    def __init__(
+        self,
+        stream: Stream,
+        greeting: bytes,
+        deliver: Callable[[Message], None],
+        ping_every_s: float,
+    ) -> None:
         self.stream = stream
         self.heard = time.monotonic()
         self.greeted = False
         self.settled = threading.Event()  # the agent has said hello, or never will
         self.closed = threading.Event()
-        self._deliver = deliver
+        self._deliver, self._ping_every_s = deliver, ping_every_s
         self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._waiting: dict[int, Future[Any]] = {}
         self._ids = itertools.count()
@@ -55,7 +60,7 @@ class Link:
             self.settled.wait()  # the boot code reads with a buffer, and would swallow more
             while not self.closed.is_set():
                 try:
-                    data = self._outgoing.get(timeout=_PING_EVERY_S)
+                    data = self._outgoing.get(timeout=self._ping_every_s)
                 except queue.Empty:
                     data = _PING
                 if data is None:

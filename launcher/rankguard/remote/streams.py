@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -73,6 +74,8 @@ class FabricStream:
         self._connection = connection
         self._channel = connection.transport.open_session(timeout=timeout_s)
         self._channel.exec_command(command)
+        # Paramiko would wake ten times a second for each host, only to see if it has been closed.
+        connection.transport.sock.settimeout(None)
 
     def write(self, data: bytes) -> None:
         self._channel.sendall(data)
@@ -84,7 +87,8 @@ class FabricStream:
         self._channel.shutdown_write()
 
     def abandon(self) -> None:
-        self._connection.transport.sock.close()
+        with suppress(OSError):
+            self._connection.transport.sock.shutdown(socket.SHUT_RDWR)  # wakes its threads
         self._connection.transport.close()
 
     def complaint(self) -> str:

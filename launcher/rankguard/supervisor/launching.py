@@ -48,9 +48,9 @@ def _orders(cluster: Cluster, launch: Launch, attempt: int) -> dict[str, dict[st
         common = cluster.spec(name)
         common["env"]["RANKGUARD_ATTEMPT"] = str(attempt)
         if name in counts:
-            crowded = on_kernel[facts[name]["kernel_id"]] > facts[name]["cores"]
+            ranks_a_core = on_kernel[facts[name]["kernel_id"]] / facts[name]["cores"]
             ports = facts[name]["rdma_ports"]
-            common["env"].update(ranks.network_env(launch, name, common, ports, crowded))
+            common["env"].update(ranks.network_env(launch, name, common, ports, ranks_a_core))
         if configs:
             common["env"].update(
                 ranks.proxy_exemption(common, list(launch.data.addresses.values()))
