@@ -8,11 +8,12 @@ import pytest
 from rankguard.cli.verdicts import verdict_text
 from rankguard.diagnosis.diagnose import concern, diagnose
 from rankguard.diagnosis.known_errors import recognize
+from rankguard.diagnosis.rules.deadlines import hosts_holding_back
 from rankguard.diagnosis.snapshot import HostState, Limits, Snapshot
 from rankguard.diagnosis.verdict import Verdict
 from rankguard.supervisor.restart import Ended, decide
 from rankguard.supervisor.tracker import Tracker
-from rankguard.wire.report import Call, Count, Exit, Failure, RankReport
+from rankguard.wire.report import Call, Count, Evidence, Exit, Failure, Frame, RankReport, Thread
 
 HOUR = 3600.0
 
@@ -82,6 +83,24 @@ def test_no_deadline_passes_during_or_just_after_an_outage():
     limits = Limits(collective=5)
     assert blamed(waiting(), asleep(), limits=limits, silent=["n1"]) is None
     assert blamed(waiting(), asleep(), limits=limits, unsheltered_s=4) is None
+
+
+def test_silent_host_is_worth_a_warning_only_once_the_job_has_stalled():
+    assert hosts_holding_back(snapshot(waiting(5), rank(), silent=["n1"])) == []
+    assert hosts_holding_back(snapshot(waiting(), asleep())) == []
+    lagging = snapshot(waiting(), asleep(), silent=["n1"], unsheltered_s=0)
+    assert hosts_holding_back(lagging) == ["n1"]
+
+
+def test_rank_whose_stack_came_too_late_shares_the_row_of_its_peers():
+    frame = Frame(file="train.py", line=9, function="step", own=True)
+    evidence = {0: Evidence(rank=0, threads=(Thread(main=True, frames=(frame,)),))}
+    blocked = waiting(members="0-2", where="train.py:9")
+    verdict = diagnose(snapshot(blocked, blocked, asleep(), evidence=evidence))
+    assert [(row.ranks, row.function) for row in verdict.positions] == [
+        ((2,), ""),
+        ((0, 1), "step"),
+    ]
 
 
 def test_waits_are_followed_to_the_rank_that_waits_for_no_one():

@@ -80,6 +80,15 @@ def test_cut_link_is_a_lost_host_and_not_a_hang(remote):
     assert (*blamed(outcome), outcome.verdict["hosts"]) == (4, "host_lost", [1], ["n2"])
 
 
+def test_stall_behind_a_silent_host_is_warned_of_before_the_host_is_lost(remote):
+    remote.env["RANKGUARD_TEST_CLOCK_SCALE"] = "0.1"
+    job = under_way(remote, timeouts={"host": "off"})
+    remote.cluster.set_link("n2", up=False)
+    job.wait_to_print("reports from n2 are overdue")
+    remote.cluster.set_link("n2", up=True)
+    finish_well(remote, job)
+
+
 def test_blip_shorter_than_the_host_timeout_kills_nothing(remote):
     # TCP resends after 6.2 s and then 12.6 s, so its own recovery would come too late.
     job = under_way(remote, timeouts={"host": "9s", "collective": "2s"})

@@ -85,17 +85,19 @@ def positions(
     ranks: Sequence[RankReport], evidence: Mapping[int, Evidence], first: Sequence[int] = ()
 ) -> tuple[Position, ...]:
     """The rows of `first` lead, then the rarest."""
-    alike: dict[tuple[str, str, str, str], list[int]] = {}
+    alike: dict[tuple[str, str], list[int]] = {}
+    frames: dict[str, Frame] = {}  # by place, since some ranks' stacks may have come too late
     for rank in ranks:
         found = evidence.get(rank.rank)
-        frame = own_frame(found) or Frame()
+        frame = own_frame(found)
+        if frame is not None:
+            frames.setdefault(place(frame), frame)
         where = rank.failure.where if rank.failure else own_line(rank, found)
-        if where != place(frame):
-            frame = Frame()
-        key = (where, frame.function, frame.source, condition(rank, found))
-        alike.setdefault(key, []).append(rank.rank)
-    leading = set(first)
-    rows = [Position(tuple(numbers), *key) for key, numbers in alike.items()]
+        alike.setdefault((where, condition(rank, found)), []).append(rank.rank)
+    rows, leading = [], set(first)
+    for (where, state), numbers in alike.items():
+        frame = frames.get(where, Frame())
+        rows.append(Position(tuple(numbers), where, frame.function, frame.source, state))
     return tuple(sorted(rows, key=lambda row: (leading.isdisjoint(row.ranks), len(row.ranks))))
 
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from dataclasses import asdict
 
-from rankguard.diagnosis import stragglers
-from rankguard.diagnosis.diagnose import concern, diagnose
+from rankguard.diagnosis.diagnose import diagnose
 from rankguard.diagnosis.rules import endings
 from rankguard.diagnosis.snapshot import Snapshot
 from rankguard.diagnosis.verdict import Verdict, seconds, sentence, who
 from rankguard.job.schema import Job
 from rankguard.runs import records
+from rankguard.supervisor.alerts import Alerts
 from rankguard.supervisor.attempt import Attempt
 from rankguard.supervisor.journal import Journal
 from rankguard.supervisor.stopping import Stop
@@ -32,10 +31,8 @@ class Watch:
         self._timeline = records.Timeline()
         self.latest = attempt.snapshot()
         self._statuses = deque([self.latest], maxlen=_RATE_OVER_STATUSES)
-        self._window_start = self.latest
-        self._windows: list[list[float] | None] = []
-        self._stall_began: float | None = None
-        self._next_warning = self._grace_ends = 0.0
+        self._alerts = Alerts(attempt, journal, self.latest, self._save_evidence)
+        self._grace_ends = 0.0
         self._nudged = False
 
     def until_verdict(self) -> Verdict:
@@ -104,7 +101,7 @@ class Watch:
             )
             budget_s = _NATIVE_HURRIED_S if hurried else _NATIVE_AT_LEISURE_S
             self.latest = self._attempt.with_native_frames(self.latest, verdict.ranks, budget_s)
-        self._save_stacks(self.latest, f"{self._folder}/stacks.json")
+        self._save_evidence(self.latest)
         return verdict
 
     def _nudge(self, verdict: Verdict) -> bool:
@@ -126,56 +123,13 @@ class Watch:
         since_status_s = self.latest.elapsed_s - self._statuses[-1].elapsed_s
         if since_status_s >= 4 * tick_s(len(self.latest.ranks)) or len(self._statuses) == 1:
             self._save_progress()
-            self._warn_of_stalls()
-            self._warn_of_stragglers()
+            self._alerts.review(self.latest)
 
     def pass_on_warnings(self) -> None:
-        warnings, self._attempt.warnings = self._attempt.warnings, []
-        for warning in warnings:
-            rank, message = warning["rank"], warning["message"]
-            self._journal.warn_once(f"rank {rank}: {message}", key=message, ranks=[rank])
-        unguarded = [rank.rank for rank in self.latest.ranks if rank.unguarded]
-        if unguarded:
-            self._journal.warn_once(
-                f"{who(self.latest, unguarded)} unguarded: the command is not Python, or it "
-                "replaces PYTHONPATH. Exits, output and checkpoints are still watched.",
-                key="unguarded",
-                ranks=unguarded,
-            )
+        self._alerts.pass_on(self.latest)
 
-    def _warn_of_stalls(self) -> None:
-        now = self.latest.elapsed_s
-        if concern(self.latest) is None:
-            self._stall_began, self._next_warning = None, 0
-            return
-        if now < self._next_warning:
-            return
-        snapshot = self._attempt.look_closer()
-        stall = concern(snapshot)
-        if stall is not None:
-            if self._stall_began is None:
-                self._stall_began = now - snapshot.limits.auto_warn
-            self._next_warning = now + (now - self._stall_began)  # twice as long each time
-            self._save_stacks(snapshot, f"{self._folder}/stacks.json")
-            self._journal.event("warning", stall.summary, stall=asdict(stall))
-
-    def _warn_of_stragglers(self) -> None:
-        window_s = max(self.latest.limits.auto_warn / 6, 4 * self.latest.longest_gap_s)
-        if self.latest.elapsed_s - self._window_start.elapsed_s < window_s:
-            return
-        shares = stragglers.working_shares(self._window_start, self.latest)
-        self._window_start, self._windows = (
-            self.latest,
-            [*self._windows[-stragglers.WINDOWS :], shares],
-        )
-        found = stragglers.persistent(self._windows)
-        if found is not None:
-            self._journal.warn_once(
-                f"straggler: {who(self.latest, found.ranks)} worked {found.own_share:.0%} of the "
-                f"time and the others {found.others_share:.0%}. Compare their data and hardware.",
-                key=f"straggler {found.ranks}",
-                ranks=found.ranks,
-            )
+    def _save_evidence(self, snapshot: Snapshot) -> None:
+        self._save_stacks(snapshot, f"{self._folder}/stacks.json")
 
     def _save_stacks(self, snapshot: Snapshot, name: str) -> None:
         record = records.stacks_record(snapshot, self._attempt.gpus)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankguard.diagnosis import stalls
 from rankguard.diagnosis.snapshot import Snapshot, has_left, is_finishing, is_stopped
@@ -46,10 +46,20 @@ def passed(snapshot: Snapshot) -> Verdict | None:
 
 
 def worrying(snapshot: Snapshot) -> Verdict | None:
-    for stall in _stalls(snapshot) if snapshot.is_current else ():
-        if stall.lasted_s > warning_after_s(snapshot) and stall.limit != math.inf:
-            return stall.verdict()
-    return None
+    stall = _long_stall(snapshot) if snapshot.is_current else None
+    return stall.verdict() if stall else None
+
+
+def hosts_holding_back(snapshot: Snapshot) -> list[str]:
+    """The silent hosts, if the job has stalled: their silence keeps it from being judged."""
+    silent = [name for name, host in snapshot.hosts.items() if host.silent]
+    return silent if silent and _long_stall(replace(snapshot, unsheltered_s=math.inf)) else []
+
+
+def _long_stall(snapshot: Snapshot) -> Stall | None:
+    limit_s = warning_after_s(snapshot)
+    long = (s for s in _stalls(snapshot) if s.lasted_s > limit_s and s.limit != math.inf)
+    return next(long, None)
 
 
 def warning_after_s(snapshot: Snapshot) -> float:
