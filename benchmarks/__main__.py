@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks import faults, overhead, plot, scale, soak, startup
+from benchmarks import faults, overhead, plot, scale, soak, startup, throughput
 from benchmarks.common import RESULTS
 
 MEASUREMENTS: dict[str, Callable[[], Any]] = {
@@ -16,7 +16,7 @@ MEASUREMENTS: dict[str, Callable[[], Any]] = {
     "restart": startup.restart,
     "check": startup.check,
     "collectives": overhead.collectives,
-    "keras": overhead.keras,
+    "keras": throughput.keras,
     "agent": overhead.agent,
     "flood": overhead.flood,
     "hosts": scale.real_hosts,

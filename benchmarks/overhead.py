@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import os
-import statistics
 import subprocess
 import time
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.common import (
-    alternating,
     events,
     lab_with,
     launchers,
@@ -24,47 +20,16 @@ from benchmarks.common import (
     supervisor_of,
 )
 from testbed.hosts import wait_for
-from testbed.lab import Lab
 
 TWO_HOSTS = ["n1:1", "n2:1"]
-_KERAS_ROUNDS, _T_95 = 6, 2.571  # Student's t for 5 degrees of freedom
-
-
-def _measure(lab: Lab, argv: list[str]) -> Any:
-    return printed_result(succeed(lab, argv))
 
 
 def collectives() -> dict[str, Any]:
     """Microseconds. The job times the watched and the bare call in turn, in one process."""
     with lab_with(2) as lab:
         argv = [*launchers(TWO_HOSTS)["rankguard"], "python", "collective_costs.py"]
-        runs = [_measure(lab, argv) for _ in range(5)]
+        runs = [printed_result(succeed(lab, argv)) for _ in range(5)]
     return medians({name: [run[name] for run in runs] for name in runs[0]})
-
-
-def keras() -> dict[str, Any]:
-    """Throughput as a share of bare mpirun's in the same round, with a 95% interval."""
-    commands = {
-        "mpirun": launchers(TWO_HOSTS)["mpirun"],
-        "watching": launchers(TWO_HOSTS)["rankguard"],
-        "barrier": launchers(TWO_HOSTS, "--set", "sync.barrier_every=1")["rankguard"],
-    }
-    with lab_with(2) as lab:
-        trials = {
-            k: partial(_measure, lab, [*v, "python", "keras_steps.py"]) for k, v in commands.items()
-        }
-        step_ms = alternating(_KERAS_ROUNDS, trials)
-    results: dict[str, Any] = {"step_ms": medians(step_ms)}
-    for name in ("watching", "barrier"):
-        shares = [
-            100 * bare / own for bare, own in zip(step_ms["mpirun"], step_ms[name], strict=True)
-        ]
-        margin = _T_95 * statistics.stdev(shares) / math.sqrt(len(shares))
-        results[name] = {
-            "percent": round(statistics.mean(shares), 1),
-            "plus_minus": round(margin, 1),
-        }
-    return results
 
 
 def _cpu_s(pid: int) -> float:

@@ -32,7 +32,10 @@ def launch() -> dict[str, Any]:
             trials = {
                 k: partial(wall_s, lab, [*v, *EMPTY_JOB]) for k, v in launchers(hosts).items()
             }
-            results[title] = medians(alternating(4, trials))
+            results[title] = medians(alternating(6, trials))
+            # Under every tool, Open MPI 5 sleeps 1 s as it unloads this unused transport.
+            lab.env["OMPI_MCA_btl"] = "^ofi"
+            results[f"{title}, without OFI"] = medians(alternating(6, trials))
     return results
 
 

@@ -63,6 +63,8 @@ class Attempt:
             time.monotonic(),
         )
         self._turn_s = tick_s(len(placements)) / 5
+        # TCP gets over a shorter outage in time, and logins would slow a host that is only busy.
+        self._knock_after_s = cluster.job.timeouts.host_s / 4
 
     def start(self, words: list[str] | None = None) -> Command:
         self._fleet.listener = self._receive
@@ -93,7 +95,7 @@ class Attempt:
         self._drain()
         snapshot = self._tracker.snapshot(now)
         for name, host in snapshot.hosts.items():
-            if host.silent and not host.lost:
+            if host.silent and not host.lost and host.report_age_s > self._knock_after_s:
                 self._fleet.knock(name)
         return snapshot
 
