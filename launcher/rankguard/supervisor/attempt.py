@@ -6,6 +6,7 @@ import binascii
 import os
 import queue
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,6 +24,12 @@ from rankguard.wire.report import Evidence, read_evidence
 _EVIDENCE_DEADLINE_S = 1.3
 _LAUNCHER_EXIT_S = 3.0
 _END_DEADLINE_S = 30
+_QUIET_TURN_S = 0.25
+
+
+def _is_news(message: Message) -> bool:
+    ranks = message.get("ranks", ())
+    return message["type"] != "status" or any("exit" in r or "failure" in r for r in ranks)
 
 
 class Attempt:
@@ -52,6 +59,7 @@ class Attempt:
         )
         self._names = list(dict.fromkeys([*(place.host for place in placements), cluster.head]))
         self._inbox: queue.SimpleQueue[tuple[str, Message, float]] = queue.SimpleQueue()
+        self._news = threading.Event()
         servers = cluster.job.tensorflow is not None and cluster.job.tensorflow.ps > 0
         self._tracker = Tracker(
             self._launch.attempt,
@@ -78,6 +86,8 @@ class Attempt:
             )
         else:
             self._inbox.put((host, message, time.monotonic()))
+            if _is_news(message):
+                self._news.set()
 
     def _drain(self) -> None:
         arrived = [self._inbox.get() for _ in range(self._inbox.qsize())]
@@ -100,7 +110,11 @@ class Attempt:
         return snapshot
 
     def next_snapshot(self) -> Snapshot:
-        time.sleep(self._turn_s)
+        """Hurries only when there is news: the head may share its cores with ranks."""
+        earliest = time.monotonic() + self._turn_s
+        self._news.wait(_QUIET_TURN_S)
+        time.sleep(max(0, earliest - time.monotonic()))
+        self._news.clear()
         return self.snapshot()
 
     def _answering(self) -> list[str]:
