@@ -103,6 +103,20 @@ def test_rank_whose_stack_came_too_late_shares_the_row_of_its_peers():
     ]
 
 
+@pytest.mark.parametrize(
+    "ranks",
+    [
+        [waiting(5), waiting(5, operation="comm.Barrier")],
+        [rank(counts=(Count(planned=planned),)) for planned in (6, 4)],
+        [rank(), rank(failure=Failure(kind="uneven_batches", message="Uneven.", ranks=(1,)))],
+        [rank(resumed="saves/step-2"), rank(resumed="saves/step-1")],
+    ],
+    ids=["mismatch", "counts", "proved by the guard", "checkpoints"],
+)
+def test_summary_that_compares_ranks_names_the_host_at_fault(ranks):
+    assert "rank 1 on n1" in diagnose(snapshot(*ranks)).summary
+
+
 def test_waits_are_followed_to_the_rank_that_waits_for_no_one():
     middle = waiting(members="1-2", group=2, seq=5)
     assert blamed(waiting(), middle, asleep(entered={"2": 4})) == ("hang", [2])

@@ -60,6 +60,11 @@ def who(snapshot: Snapshot, ranks: Iterable[int]) -> str:
     return f"{ranks_text(ranks)} on {hosts_text(snapshot.host_of[rank] for rank in ranks)}"
 
 
+def pointer_to(snapshot: Snapshot, ranks: Iterable[int]) -> str:
+    """Ends a summary that compares ranks, and so has not named the hosts at fault."""
+    return f" Look first at {who(snapshot, ranks)}."
+
+
 def hosts_text(hosts: Iterable[str]) -> str:
     names = list(dict.fromkeys(hosts))
     return ", ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} more hosts"

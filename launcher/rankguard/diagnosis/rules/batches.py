@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankguard.diagnosis.snapshot import Snapshot
-from rankguard.diagnosis.verdict import Verdict, blame
+from rankguard.diagnosis.verdict import Verdict, blame, pointer_to
 from rankguard.wire.ranges import counts_text
 from rankguard.wire.report import Count
 from rankguard.wire.terms import UNEVEN_ADVICE
@@ -39,7 +39,8 @@ def _compare(snapshot: Snapshot, counts: dict[int, Count]) -> Verdict | None:
         snapshot,
         "uneven_batches",
         short,
-        f"The ranks have different numbers of batches: {counts_text(numbers, unfinished)}.",
+        f"The ranks have different numbers of batches: {counts_text(numbers, unfinished)}."
+        + pointer_to(snapshot, short),
         UNEVEN_ADVICE,
         where=count.where,
         step=count.step + (0 if before_first_step else least),

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from rankguard.diagnosis.rules.failures import early_exit, ended_badly
 from rankguard.diagnosis.snapshot import Snapshot, has_left, is_waiting
-from rankguard.diagnosis.verdict import Verdict, blame
+from rankguard.diagnosis.verdict import Verdict, blame, pointer_to
 from rankguard.diagnosis.waits import Wait, entered, waits
 from rankguard.wire import terms
 from rankguard.wire.ranges import ranks_text
@@ -137,6 +137,7 @@ def _verdict(
     summary = (
         f"The ranks are in collectives that cannot match: {'; '.join(map(describe, sides[-4:]))}."
     )
+    summary += pointer_to(snapshot, odd)
     if len(sides[-1]) == len(sides[-2]):
         summary += " Neither side is a majority, so either may be wrong."
     if any(snapshot.ranks[rank].stop_training for rank in calls):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rankguard.diagnosis.known_errors import KnownError, recognize
 from rankguard.diagnosis.snapshot import Snapshot, has_left, is_stopped, is_waiting
-from rankguard.diagnosis.verdict import Verdict, blame, sentence, who
+from rankguard.diagnosis.verdict import Verdict, blame, pointer_to, sentence, who
 from rankguard.wire.ranges import ranks_text
 from rankguard.wire.report import Exit, RankReport
 from rankguard.wire.sources import is_user_file
@@ -183,6 +183,8 @@ def proved_by_guard(snapshot: Snapshot) -> Verdict | None:
     summary = first.message
     if first.kind == "non_finite":
         summary = f"{summary} at step {first.step}, first for {who(snapshot, ranks)}."
+    else:
+        summary += pointer_to(snapshot, ranks)
     own = proved.get(min(ranks), first)
     return blame(snapshot, first.kind, ranks, summary, first.advice, where=own.where, step=own.step)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from rankguard.diagnosis.snapshot import Snapshot
-from rankguard.diagnosis.verdict import Verdict, blame, sentence, who
+from rankguard.diagnosis.verdict import Verdict, blame, pointer_to, sentence, who
 from rankguard.wire.ranges import ranks_text
 
 
@@ -62,13 +62,13 @@ def resumed_differently(snapshot: Snapshot) -> Verdict | None:
     for directory, sides in found.items():
         if len(sides) > 1:
             seen = "; ".join(f"{ranks_text(r)}: {name or 'none'}" for name, r in sides.items())
-            newest = max(sides)
+            behind = [rank for name in sides if name != max(sides) for rank in sides[name]]
             return blame(
                 snapshot,
                 "preflight",
-                [rank for name, ranks in sides.items() if name != newest for rank in ranks],
+                behind,
                 f"The checkpoint directory {directory} is not shared. The ranks found different "
-                f"checkpoints ({seen}).",
+                f"checkpoints ({seen}).{pointer_to(snapshot, behind)}",
                 "Set checkpoint.dir to storage that every host mounts.",
             )
     return None
