@@ -64,7 +64,6 @@ def trial(tool: str, fault: str) -> dict[str, Any]:
         with _starting:
             job = lab.spawn([*TOOLS[tool], "python", "faulty.py", "horovod", fault])
             wait_for(mark.exists, f"{fault} under {tool}")
-        seen = len(job.output.with_suffix(".err").read_bytes())
         if fault == "cut_link":
             lab.cluster.set_link("n2", up=False)
         if fault == "kill_launcher":
@@ -75,7 +74,7 @@ def trial(tool: str, fault: str) -> dict[str, Any]:
         took_s = round(time.time() - mark.stat().st_mtime, 1)
         with suppress(TimeoutError):
             wait_for(lambda: not lab.leftovers(), "clean-up", LIMIT_S * exited)
-        said = job.output.with_suffix(".err").read_bytes()[seen:].decode(errors="replace")
+        said = re.sub("rankguard: run .*", "", job.printed())  # that line lists every host
         line = _line_of(fault)
         named = {
             "rank": re.search(_RANK, said),
@@ -86,7 +85,7 @@ def trial(tool: str, fault: str) -> dict[str, Any]:
             "exit_s": took_s if exited else None,
             "named": [what for what, found in named.items() if found],
             "left": len(lab.leftovers()),
-            "said": said[-1500:],
+            "said": said[-8000:],
         }
 
 

@@ -25,7 +25,7 @@ _COMMANDS = {
     "barrier": launchers(_HOSTS, "--set", "sync.barrier_every=1")["rankguard"],
 }
 _ROUNDS, _T_95 = 8, 2.365  # Student's t for 7 degrees of freedom
-_TURNS, _TURN_S = 30, 0.5
+_TURNS, _TURN_S = 100, 0.25
 _WARM_UP_STEPS = 10
 
 
