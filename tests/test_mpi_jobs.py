@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import sys
 
 import pytest
 
@@ -155,6 +156,21 @@ def test_ranks_that_far_outnumber_the_cores_sleep_while_they_wait(local):
         [*one_core, "rankguard", "run", "-np", "5", "python", "-c", code]
     ).finish()
     assert max(map(int, re.findall(r"slept (\d+)", outcome.out))) > 20, outcome
+
+
+def test_culprit_is_asked_again_when_its_stacks_did_not_come(local):
+    need(os.geteuid() == 0, "this needs the right to trace")
+    (local.work / "python").symlink_to(os.path.realpath(sys.executable))
+    fails_once = local.work / "py-spy"
+    fails_once.write_text(f'#!/bin/sh\nmkdir {local.work}/tried || exec {BIN}/py-spy "$@"\n')
+    fails_once.chmod(0o755)
+    (local.work / "deaf.py").write_text(
+        "import signal, time\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\n"
+        "time.sleep(3600)\n"
+    )
+    keys = {"python": str(local.work / "python"), "timeouts": {"start": "5s"}}
+    assert local.run("python deaf.py", ranks=1, **keys).verdict["where"] == "deaf.py:3"
 
 
 def test_native_frames_of_a_thread_that_runs_no_python_are_taken(local):

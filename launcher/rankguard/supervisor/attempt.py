@@ -25,6 +25,7 @@ _EVIDENCE_DEADLINE_S = 1.3
 _LAUNCHER_EXIT_S = 3.0
 _END_DEADLINE_S = 30
 _QUIET_TURN_S = 0.25
+_PY_SPY_HINT = os.path.dirname(sys.executable)
 
 
 def _is_news(message: Message) -> bool:
@@ -124,7 +125,7 @@ class Attempt:
         return self._fleet.ask_each(op, self._answering(), deadline_s, **args).results
 
     def _evidence(self, deadline_s: float, **args: Any) -> dict[str, Any]:
-        return self._ask("evidence", deadline_s, py_spy=os.path.dirname(sys.executable), **args)
+        return self._ask("evidence", deadline_s, py_spy=_PY_SPY_HINT, **args)
 
     def look_closer(self) -> Snapshot:
         """A snapshot with stacks, and with reports that are newer than the stacks."""
@@ -137,6 +138,16 @@ class Attempt:
         for host, status in statuses.items():
             self._tracker.take(host, {"type": "status", **status}, time.monotonic())
         return replace(self.snapshot(), evidence=evidence)
+
+    def with_stacks_of(self, snapshot: Snapshot, ranks: Sequence[int]) -> Snapshot:
+        """Asks again for a few ranks alone. Where cores are scarce, all at once is too slow."""
+        hosts = filter(self._fleet.is_connected, {snapshot.host_of[rank] for rank in ranks})
+        answers = self._fleet.ask_each(
+            "evidence", hosts, _EVIDENCE_DEADLINE_S, py_spy=_PY_SPY_HINT, ranks=list(ranks)
+        )
+        again = (read_evidence(each) for host in answers.results.values() for each in host["ranks"])
+        found = {each.rank: each for each in again if each.threads}
+        return replace(snapshot, evidence={**snapshot.evidence, **found})
 
     def with_native_frames(
         self, snapshot: Snapshot, ranks: Sequence[int], budget_s: float

@@ -20,6 +20,7 @@ from rankguard.wire.ranges import ranks_text
 
 _NUDGE_WORKS_WITHIN_S = 2.0
 _RATE_OVER_STATUSES = 5
+_STALLS = ("hang", "stale_checkpoint", "exit_hang", "start_timeout")
 # Native frames are slow to take, and a hard deadline must be acted on at once.
 _NATIVE_HURRIED_S, _NATIVE_AT_LEISURE_S = 0.7, 10.0
 
@@ -94,7 +95,9 @@ class Watch:
             return verdict
         if verdict.kind == "hang" and self._job.nudge and not self._nudged and self._nudge(verdict):
             return None
-        if verdict.kind in ("hang", "stale_checkpoint", "exit_hang", "start_timeout"):
+        if verdict.kind in (*_STALLS, "frozen") and not verdict.where:
+            verdict = self._with_its_line(verdict)
+        if verdict.kind in _STALLS:
             hurried = self.latest.elapsed_s < self.latest.limits.auto_stop or any(
                 limit is not None
                 for limit in (self.latest.limits.step, self.latest.limits.collective)
@@ -103,6 +106,11 @@ class Watch:
             self.latest = self._attempt.with_native_frames(self.latest, verdict.ranks, budget_s)
         self._save_evidence(self.latest)
         return verdict
+
+    def _with_its_line(self, verdict: Verdict) -> Verdict:
+        in_python = [rank for rank in verdict.ranks[:4] if self.latest.ranks[rank].armed]
+        self.latest = self._attempt.with_stacks_of(self.latest, in_python)
+        return diagnose(self.latest) or verdict
 
     def _nudge(self, verdict: Verdict) -> bool:
         self._attempt.nudge(verdict.ranks)
