@@ -10,6 +10,8 @@ from typing import Any
 from benchmarks.common import alternating, events, lab_with, launchers, medians, wall_s
 
 EMPTY_JOB = ["python", "-c", "from mpi4py import MPI"]
+# Open MPI 5 sleeps 1 s as it unloads this transport. Set in the rank, or horovodrun overrides it.
+_WITHOUT_OFI = ["env", "OMPI_MCA_btl=^ofi"]
 
 
 def command_line() -> dict[str, Any]:
@@ -29,13 +31,9 @@ def launch() -> dict[str, Any]:
         ("local", 0, ["localhost:2"]),
     ]:
         with lab_with(workers) as lab:
-            trials = {
-                k: partial(wall_s, lab, [*v, *EMPTY_JOB]) for k, v in launchers(hosts).items()
-            }
-            results[title] = medians(alternating(6, trials))
-            # Under every tool, Open MPI 5 sleeps 1 s as it unloads this unused transport.
-            lab.env["OMPI_MCA_btl"] = "^ofi"
-            results[f"{title}, without OFI"] = medians(alternating(6, trials))
+            for suffix, job in [("", EMPTY_JOB), (", without OFI", [*_WITHOUT_OFI, *EMPTY_JOB])]:
+                trials = {k: partial(wall_s, lab, [*v, *job]) for k, v in launchers(hosts).items()}
+                results[title + suffix] = medians(alternating(6, trials))
     return results
 
 
