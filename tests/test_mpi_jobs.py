@@ -161,9 +161,9 @@ def test_ranks_that_far_outnumber_the_cores_sleep_while_they_wait(local):
 def test_culprit_is_asked_again_when_its_stacks_did_not_come(local):
     need(os.geteuid() == 0, "this needs the right to trace")
     (local.work / "python").symlink_to(os.path.realpath(sys.executable))
-    fails_once = local.work / "py-spy"
-    fails_once.write_text(f'#!/bin/sh\nmkdir {local.work}/tried || exec {BIN}/py-spy "$@"\n')
-    fails_once.chmod(0o755)
+    too_slow_at_first = local.work / "py-spy"
+    too_slow_at_first.write_text(f'#!/bin/sh\nsleep 0.7\nexec {BIN}/py-spy "$@"\n')
+    too_slow_at_first.chmod(0o755)
     (local.work / "deaf.py").write_text(
         "import signal, time\n"
         "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\n"

@@ -37,8 +37,8 @@ def _awake(pid: int, stats: dict[int, processes.Stat]) -> set[tuple[int, bytes]]
 
 
 class _Look:
-    def __init__(self, rank: Rank, py_spy: str | None) -> None:
-        self.rank, self._py_spy, self._pid = rank, py_spy, rank.pid
+    def __init__(self, rank: Rank, py_spy: str | None, extra_s: float) -> None:
+        self.rank, self._py_spy, self._pid, self._extra_s = rank, py_spy, rank.pid, extra_s
         self.found: dict[str, Any] = {"rank": rank.number, "pid": self._pid}
         self.found["method"] = "none: out of time" if self._pid else "none: no process"
         self.spinning: dict[int, dict[str, Any]] = {}
@@ -46,9 +46,9 @@ class _Look:
     def take_stacks(self) -> None:
         if self._pid:
             rank = self.rank
-            rank.activity.overlook(_DEADLINE_S)
+            rank.activity.overlook(_DEADLINE_S + self._extra_s)
             method, threads = stacks.python_stacks(
-                self._pid, self._py_spy, rank.stacks_path, rank.roots
+                self._pid, self._py_spy, rank.stacks_path, rank.roots, self._extra_s
             )
             self.found.update(method=method, threads=threads)
 
@@ -87,16 +87,19 @@ class _Look:
             self.spinning[tid]["frames"] = frames
 
 
-def gather(ranks: list[Rank], py_spy_hint: str, native_s: float = 0) -> dict[str, Any]:
-    """With `native_s`, takes the spinning threads' native frames instead of Python's stacks."""
+def gather(ranks: list[Rank], py_spy_hint: str, native_s: float, extra_s: float) -> dict[str, Any]:
+    """With `native_s`, takes the spinning threads' native frames instead of Python's stacks.
+
+    `extra_s` is more time for Python's.
+    """
     with _one_at_a_time:
-        looks = [_Look(rank, tools.find("py-spy", py_spy_hint)) for rank in ranks]
+        looks = [_Look(rank, tools.find("py-spy", py_spy_hint), extra_s) for rank in ranks]
         gpus: list[str] = []
         jobs: list[Callable[[], None]] = [look.measure for look in looks]
         if not native_s:
             jobs += [look.take_stacks for look in looks]
             jobs.append(lambda: gpus.extend(describe_load(_DEADLINE_S)))
-        _together(jobs, _DEADLINE_S)
+        _together(jobs, _DEADLINE_S + extra_s)
         if native_s:
             native = [lambda look=look: look.take_native_frames(native_s) for look in looks]
             _together(native, native_s + 0.1)

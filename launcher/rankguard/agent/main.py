@@ -132,9 +132,11 @@ class Agent:
     def _prepare(self, **order: Any) -> None:
         self._attempt = Attempt(self._scratch, self._token, self._channel, order)
 
-    def _evidence(self, py_spy: str, ranks: list[int] | None = None, native_s: float = 0) -> Any:
+    def _evidence(
+        self, py_spy: str, ranks: list[int] | None = None, native_s: float = 0, extra_s: float = 0
+    ) -> Any:
         chosen = [rank for rank in self._current().ranks if ranks is None or rank.number in ranks]
-        return evidence.gather(chosen, py_spy, native_s)
+        return evidence.gather(chosen, py_spy, native_s, extra_s)
 
     def _end(self, patience_s: float = 0) -> list[int]:
         attempt, self._attempt = self._attempt, None

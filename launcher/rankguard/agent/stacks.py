@@ -32,11 +32,13 @@ def _frame(pid: int, file: str, line: int, function: str, roots: list[str]) -> d
     return {"file": shown, "line": line, "function": function, "source": source, "own": own}
 
 
-def python_stacks(pid: int, py_spy: str | None, path: str, roots: list[str]) -> tuple[str, Threads]:
+def python_stacks(
+    pid: int, py_spy: str | None, path: str, roots: list[str], extra_s: float = 0
+) -> tuple[str, Threads]:
     """How the stacks were taken, and the stacks."""
     linecache.clearcache()
     if py_spy is not None:
-        threads = _from_py_spy(pid, py_spy, roots)
+        threads = _from_py_spy(pid, py_spy, roots, _PY_SPY_DEADLINE_S + extra_s)
         if threads:
             return "py-spy", threads
     found = processes.stat(pid)
@@ -54,9 +56,9 @@ def _dump(pid: int, py_spy: str, flag: str, timeout_s: float) -> list[Any]:
         return []
 
 
-def _from_py_spy(pid: int, py_spy: str, roots: list[str]) -> Threads:
+def _from_py_spy(pid: int, py_spy: str, roots: list[str], timeout_s: float) -> Threads:
     # Non-blocking never pauses the rank, and is the only mode that works on a stopped one.
-    dumped = _dump(pid, py_spy, "--nonblocking", _PY_SPY_DEADLINE_S)
+    dumped = _dump(pid, py_spy, "--nonblocking", timeout_s)
     threads = [
         {
             "name": thread.get("thread_name") or "",

@@ -22,6 +22,7 @@ from rankguard.wire.messages import Message
 from rankguard.wire.report import Evidence, read_evidence
 
 _EVIDENCE_DEADLINE_S = 1.3
+_SECOND_LOOK_EXTRA_S = 2.0  # spent only where py-spy is slow, not where it is absent or refused
 _LAUNCHER_EXIT_S = 3.0
 _END_DEADLINE_S = 30
 _QUIET_TURN_S = 0.25
@@ -143,7 +144,12 @@ class Attempt:
         """Asks again for a few ranks alone. Where cores are scarce, all at once is too slow."""
         hosts = filter(self._fleet.is_connected, {snapshot.host_of[rank] for rank in ranks})
         answers = self._fleet.ask_each(
-            "evidence", hosts, _EVIDENCE_DEADLINE_S, py_spy=_PY_SPY_HINT, ranks=list(ranks)
+            "evidence",
+            hosts,
+            _EVIDENCE_DEADLINE_S + _SECOND_LOOK_EXTRA_S,
+            py_spy=_PY_SPY_HINT,
+            ranks=list(ranks),
+            extra_s=_SECOND_LOOK_EXTRA_S,
         )
         again = (read_evidence(each) for host in answers.results.values() for each in host["ranks"])
         found = {each.rank: each for each in again if each.threads}
