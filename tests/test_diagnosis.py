@@ -147,6 +147,21 @@ def test_mismatch_is_not_claimed_for_threads_or_for_calls_that_may_yet_match():
     assert blamed(graph("allreduce/a"), graph("allreduce/b", certain=False)) is None
 
 
+@pytest.mark.parametrize(
+    ("peer", "kind"),
+    [
+        (waiting(1, kind="horovod", names=("allreduce/b",), certain=True), "collective_mismatch"),
+        (rank(stage="left", stage_s=1), "early_exit"),
+    ],
+    ids=["has moved on", "has left"],
+)
+def test_old_report_of_a_wait_proves_nothing_against_a_peer_that(peer, kind):
+    both_fresh = snapshot(waiting(5, kind="horovod", names=("allreduce/a",), certain=True), peer)
+    assert diagnose(both_fresh).kind == kind
+    one_old = {**both_fresh.hosts, "n0": HostState(report_age_s=2.4)}
+    assert diagnose(replace(both_fresh, hosts=one_old)) is None
+
+
 def test_first_real_error_is_named_and_not_its_victims():
     victim = crashed("Horovod has been shut down.", age_s=9)
     assert blamed(victim, crashed("KeyError", 1), crashed("OSError", 2)) == ("crash", [2])
@@ -224,6 +239,16 @@ def test_host_is_lost_after_its_timeout_unless_it_answers_a_knock():
     assert not tracker.snapshot(15).hosts["n1"].lost
     tracker.take("n1", {"type": "status"}, 16)
     assert tracker.snapshot(17).unsheltered_s == 0
+
+
+def test_larger_job_allows_its_reports_more_lateness():
+    def is_current_at(now, ranks):
+        tracker = Tracker("a", ("n1",) * ranks, ["n1"], Limits(), 60, False, started=0)
+        return tracker.snapshot(now).is_current
+
+    assert not is_current_at(1.1, ranks=8)
+    assert is_current_at(4.9, ranks=10_000)
+    assert not is_current_at(5.1, ranks=10_000)
 
 
 def ended(kind="hang", step=5, host="a", duration_s=60):

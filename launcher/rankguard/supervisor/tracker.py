@@ -48,7 +48,9 @@ class Tracker:
     def __post_init__(self) -> None:
         self._hosts = {name: _Host(self.started) for name in self.names}
         self._ranks = [RankReport(rank) for rank in range(len(self.host_of))]
-        self._silent_after_s = tick_s(len(self.host_of)) + 0.75
+        # In a large job, the head's own work makes reports look late.
+        tick = tick_s(len(self.host_of))
+        self._silent_after_s = tick + max(0.75, tick)
 
     def take(self, name: str, message: Message, now: float) -> None:
         host = self._hosts.get(name)

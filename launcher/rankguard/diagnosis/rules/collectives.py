@@ -12,7 +12,7 @@ from rankguard.wire import terms
 from rankguard.wire.ranges import ranks_text
 from rankguard.wire.report import Call, RankReport
 
-# Longer than reports lag, so that ranks seen blocked were blocked at the same time.
+# Longer than a small job's reports lag, so that ranks seen blocked were blocked at the same time.
 _SETTLED_S = 0.8
 
 
@@ -36,6 +36,9 @@ def _needs(snapshot: Snapshot, wait: Wait, leaver: RankReport) -> bool:
     if wait.call.kind == terms.MPI:
         return entered(leaver, wait.call) is False
     waiter = snapshot.ranks[wait.ranks[0]]
+    left_s = snapshot.age_now(leaver.rank, leaver.exit.age_s if leaver.exit else leaver.stage_s)
+    if left_s < snapshot.age_now(waiter.rank, 0):
+        return False  # the wait was seen before the leaving, and may be over
     # A graph goes on computing after its collectives, so the leaver may have done its part.
     behind = leaver.step <= waiter.step and waiter.quiet_s > _SETTLED_S
     return behind and (wait.call.certain or wait.call.kind == terms.STRATEGY)
@@ -84,6 +87,7 @@ def _by_sequence(snapshot: Snapshot, wait: Wait, members: list[RankReport]) -> V
 
 def _by_name(snapshot: Snapshot, wait: Wait, members: list[RankReport]) -> Verdict | None:
     calls: dict[int, Call] = {}
+    settled_s = max(_SETTLED_S, *(host.report_age_s for host in snapshot.hosts.values()))
     for rank in members:
         call = rank.call
         if call is not None and call.kind == terms.JOIN:
@@ -92,7 +96,7 @@ def _by_name(snapshot: Snapshot, wait: Wait, members: list[RankReport]) -> Verdi
             return None
         # A graph may still be computing. The barrier polls, so it is never quiet.
         still_s = call.age_s if call.operation == terms.BARRIER else min(call.age_s, rank.quiet_s)
-        if still_s <= _SETTLED_S:
+        if still_s <= settled_s:
             return None
         calls[rank.rank] = call
     sides = _sides({rank: call.names for rank, call in calls.items()})
