@@ -19,6 +19,7 @@ LAUNCHERS = {
     "Open MPI 4": system_mpi,
     "MPICH": lambda: {"python": python_of("mpich")},
     "horovodrun with MPI": lambda: {"launcher": "horovodrun"},
+    "horovodrun with MPICH": lambda: {"launcher": "horovodrun", "python": python_of("mpich")},
     "horovodrun with Gloo": lambda: {"horovod": {"controller": "gloo"}},
 }
 
@@ -47,8 +48,9 @@ def test_launcher_places_ranks_and_passes_text_intact_and_unseen(remote, launche
         "TOKEN": "s3cret-one",
         **{f"V{i}": v for i, v in enumerate(AWKWARD)},
     }
-    library = "horovod" if "horovodrun" in launcher else "mpi4py"
-    hosts = TWO_HOSTS[::-1] if library == "horovod" else ["n2:2", "n0:1", "n1:1"]
+    # Horovod is built for Open MPI here.
+    library = "horovod" if "horovodrun" in launcher and "MPICH" not in launcher else "mpi4py"
+    hosts = TWO_HOSTS[::-1] if "horovodrun" in launcher else ["n2:2", "n0:1", "n1:1"]
     job = remote.start(
         ["python", "echo.py", library, *AWKWARD],
         {"KEY": "s3cret-two"},
