@@ -197,6 +197,12 @@ def test_long_idle_rank_is_not_a_hang_the_moment_that_the_working_one_ends():
     assert blamed(chief, asleep(), limits=limits) == ("hang", [1])
 
 
+def test_server_fails_at_the_step_of_its_chief():
+    frozen = asleep(serving=True, step=0, state="T")
+    verdict = diagnose(snapshot(asleep(step=70), frozen, limits=Limits(step=9), has_servers=True))
+    assert (verdict.ranks, verdict.step, "at step 70" in verdict.summary) == ((1,), 70, True)
+
+
 def test_ranks_that_all_fall_short_of_the_plan_are_not_uneven():
     ended, running = (
         rank(counts=(Count(planned=10, ended=9),)),
@@ -265,6 +271,8 @@ def ended(kind="hang", step=5, host="a", duration_s=60):
         ([ended(), ended(step=9, host="b")], 1, (True, 0, ())),
         ([ended(step=None), ended(step=None)], 0, (True, 5, ())),
         ([ended(step=None, duration_s=1)] * 2, 0, (False, 0, ())),
+        ([ended(step=0)] * 2, 0, (False, 0, ())),
+        ([ended(step=0, duration_s=HOUR)] * 2, 0, (True, 0, ())),
         ([ended(), ended("crash"), ended()], 0, (True, 10, ())),
         ([ended("host_lost")], 1, (True, 0, ("a",))),
         ([ended("host_lost")], 0, (True, 5, ())),

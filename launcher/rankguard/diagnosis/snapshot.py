@@ -51,6 +51,11 @@ class Snapshot:
     def is_current(self) -> bool:
         return not any(host.silent for host in self.hosts.values())
 
+    def step_of(self, rank: RankReport) -> int | None:
+        """A server takes no steps of its own: it is at the chief's."""
+        stepping = self.ranks[0] if rank.serving else rank
+        return stepping.step if stepping.stage else None
+
     def age_now(self, rank: int, age_s: float) -> float:
         """An age from a rank's report, comparable with those from other hosts."""
         return age_s + self.hosts[self.host_of[rank]].report_age_s

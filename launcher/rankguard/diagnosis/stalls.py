@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from rankguard.diagnosis import stacks
 from rankguard.diagnosis.rules.failures import early_exit
 from rankguard.diagnosis.snapshot import Snapshot, has_left, is_stopped
-from rankguard.diagnosis.verdict import Verdict, blame, seconds, sentence, who
+from rankguard.diagnosis.verdict import Verdict, at_step, blame, seconds, sentence, who
 from rankguard.diagnosis.waits import Wait
 from rankguard.wire import terms
 from rankguard.wire.ranges import ranks_text
@@ -86,7 +86,7 @@ def explain(
         if all(map(has_left, culprits)):
             return early_exit(snapshot, culprits, waited)
     kind = "frozen" if is_stopped(first) else "hang"
-    at = f" at step {first.step}" if first.stage else ""
+    at = at_step(snapshot, first)
     if len(numbers) == len(snapshot.ranks) > 1:
         inside = (
             f", inside {wait.call.operation}" if wait and len(wait.ranks) == len(numbers) else ""

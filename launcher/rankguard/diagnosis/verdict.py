@@ -9,6 +9,7 @@ from typing import Any
 from rankguard.diagnosis.snapshot import Snapshot
 from rankguard.diagnosis.stacks import Position, own_line
 from rankguard.wire.ranges import ranks_text
+from rankguard.wire.report import RankReport
 
 EXIT_STATUS = {"ok": 0, "crash": 1, "killed": 1, "preflight": 3}
 STOPPED_BY_SAFEGUARD = 4
@@ -45,7 +46,7 @@ def blame(
         first = snapshot.ranks[blamed[0]]
         verdict = replace(
             verdict,
-            step=first.step if first.stage else None,
+            step=snapshot.step_of(first),
             epoch=first.epoch if first.stage and first.epoch >= 0 else None,
             batch=first.batch if first.stage and first.batch >= 0 else None,
             shapes=first.shapes or None,
@@ -63,6 +64,11 @@ def who(snapshot: Snapshot, ranks: Iterable[int]) -> str:
 def pointer_to(snapshot: Snapshot, ranks: Iterable[int]) -> str:
     """Ends a summary that compares ranks, and so has not named the hosts at fault."""
     return f" Look first at {who(snapshot, ranks)}."
+
+
+def at_step(snapshot: Snapshot, rank: RankReport) -> str:
+    step = snapshot.step_of(rank)
+    return "" if step is None else f" at step {step}"
 
 
 def hosts_text(hosts: Iterable[str]) -> str:

@@ -47,6 +47,8 @@ def _repeats(history: Sequence[Ended]) -> bool:
     before, last = history[-2:]
     if (before.verdict.kind, before.verdict.step) != (last.verdict.kind, last.verdict.step):
         return False
+    if last.verdict.step == 0 and min(before.duration_s, last.duration_s) > _STEADY_S:
+        return False  # more likely, this job's steps are out of the guard's sight
     # Where no step is known, two long attempts may well have failed at different ones.
     quick = max(before.duration_s, last.duration_s) < _AT_ONCE_S
     return last.verdict.step is not None or quick or last.verdict.kind == "start_timeout"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rankguard.diagnosis.known_errors import KnownError, recognize
 from rankguard.diagnosis.snapshot import Snapshot, has_left, is_stopped, is_waiting
-from rankguard.diagnosis.verdict import Verdict, blame, pointer_to, sentence, who
+from rankguard.diagnosis.verdict import Verdict, at_step, blame, pointer_to, sentence, who
 from rankguard.wire.ranges import ranks_text
 from rankguard.wire.report import Exit, RankReport
 from rankguard.wire.sources import is_user_file
@@ -224,6 +224,6 @@ def early_exit(snapshot: Snapshot, left: list[RankReport], while_what: str) -> V
             "with hvd.callbacks.MetricAverageCallback, so that all ranks decide alike."
         )
     ranks = [rank.rank for rank in left]
-    at = f" at step {left[0].step}" if left[0].stage else ""
+    at = at_step(snapshot, left[0])
     summary = f"{sentence(who(snapshot, ranks))} left{at} while {while_what}."
     return blame(snapshot, "early_exit", ranks, summary, advice, where=left[0].left_where)
