@@ -62,6 +62,12 @@ pause(on=2)
 world.Reduce(array("i", [1]), one, root=0)
 world.Barrier()
 
+# One rank's collective goes through a handle that the guard does not see.
+copied = world.Dup()
+(MPI.Intracomm(copied) if rank == 1 else copied).bcast(1)
+pause(on=2)
+copied.Barrier()
+
 # Threads that reach their collectives in different orders.
 comms = [world.Dup(), world.Dup()]
 threads = [threading.Thread(target=lambda i=i: (pause(on=i), comms[i].Barrier())) for i in (0, 1)]

@@ -79,10 +79,18 @@ def _by_sequence(snapshot: Snapshot, wait: Wait, members: list[RankReport]) -> V
     # The barrier has a communicator of its own, so it may cross a call that does not block.
     crossed = any(not call.operation.startswith("comm.") for call in calls.values())
     all_here = len(calls) == len(members) and all(call.open for call in calls.values())
-    if len(sides) < 2 or (crossed and not all_here):
+    if len(sides) < 2 or (crossed and not all_here) or _may_be_miscounted(members, calls):
         return None
     advice = "Every rank must call the same collectives in the same order. Look for a branch on "
     return _verdict(snapshot, sides, calls, advice + "the rank, or on data that differs by rank.")
+
+
+def _may_be_miscounted(members: list[RankReport], calls: dict[int, Call]) -> bool:
+    """A collective that one rank made out of the guard's sight shifts its sequence numbers."""
+    completed = [call.operation.lower() for call in calls.values() if not call.open]
+    needed_everyone = any(name.startswith(("comm.barrier", "comm.all")) for name in completed)
+    may_yet_come = any(rank.call is None and not has_left(rank) for rank in members)
+    return needed_everyone or (bool(completed) and may_yet_come)
 
 
 def _by_name(snapshot: Snapshot, wait: Wait, members: list[RankReport]) -> Verdict | None:
