@@ -80,6 +80,14 @@ def test_rank_that_exits_before_joining_is_blamed(local):
     assert blamed(local.run(f"python {SCRIPT} never_joins")) == (4, "early_exit", [1])
 
 
+def test_exception_that_cannot_be_printed_is_still_a_crash(local):
+    code = (
+        "from mpi4py import MPI\nclass Odd(Exception): __str__ = None\n"
+        "if MPI.COMM_WORLD.rank == 1: raise Odd\nMPI.COMM_WORLD.Barrier()"
+    )
+    assert blamed(local.run(["python", "-c", code])) == (1, "crash", [1])
+
+
 def test_traceback_is_shown_once_and_logged_for_each_rank(local):
     outcome = local.run(f"python {SCRIPT} all_raise")
     assert blamed(outcome) == (1, "crash", [0, 1, 2])

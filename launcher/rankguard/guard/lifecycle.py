@@ -133,7 +133,10 @@ def _note_exception(error: BaseException, trace: TracebackType | None) -> None:
     where = place(*(own or lines)[-1])
     parts = traceback.format_exception(type(error), error, trace)
     text = "".join(part for part in parts if "/rankguard/guard/" not in part.partition("\n")[0])
-    note_crash(f"{type(error).__name__}: {error}".rstrip(": "), where, text)
+    message = type(error).__name__
+    with suppress(Exception):  # its __str__ may be faulty too
+        message = f"{message}: {error}".rstrip(": ")
+    note_crash(message, where, text)
 
 
 def _exit(original: Callable[..., None], *args: Any) -> None:
