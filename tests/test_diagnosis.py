@@ -127,6 +127,13 @@ def test_rank_that_has_done_its_part_and_left_is_not_blamed():
     assert blamed(waiting(5, members="0-2"), done, asleep(5)) is None
 
 
+def test_leaver_is_not_blamed_while_a_root_may_be_waiting_for_another():
+    root, left = waiting(5, members="0-2", operation="comm.Gather", root=0), rank(stage="left")
+    assert blamed(root, left, asleep(5)) is None
+    assert blamed(root, left, root) == ("early_exit", [1])
+    assert blamed(waiting(5, members="0-2"), left, asleep(5)) == ("early_exit", [1])
+
+
 def test_joined_rank_is_neither_blamed_nor_timed():
     joined = asleep(call=Call(kind="join", age_s=HOUR))
     assert blamed(joined, rank(), limits=Limits(collective=5)) is None

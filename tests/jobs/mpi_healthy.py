@@ -13,6 +13,7 @@ import threading
 import time
 from array import array
 
+import numpy
 from mpi4py import MPI
 
 world = MPI.COMM_WORLD
@@ -61,6 +62,10 @@ assert one[0] == other[0] == 3
 pause(on=2)
 world.Reduce(array("i", [1]), one, root=0)
 world.Barrier()
+
+# The same root as another type of integer.
+pause(on=2)
+world.bcast(1, root=numpy.int64(2) if rank == 1 else 2)
 
 # One rank's collective goes through a handle that the guard does not see.
 copied = world.Dup()

@@ -26,10 +26,20 @@ def left_early(snapshot: Snapshot) -> Verdict | None:
         return early_exit(snapshot, never_joined, f"{ranks_text(joining)} waited for it to join")
     for wait in waits(snapshot):
         left = [gone[m] for m in wait.members if m in gone and _needs(snapshot, wait, gone[m])]
-        if left and wait.call.age_s > _SETTLED_S:
+        if left and wait.call.age_s > _SETTLED_S and not _may_await_another(snapshot, wait):
             waited = f"{ranks_text(wait.ranks)} waited for it in {wait.call.operation}"
             return early_exit(snapshot, left, f"{waited} at {wait.call.where}")
     return None
+
+
+def _may_await_another(snapshot: Snapshot, wait: Wait) -> bool:
+    """The leaver may have sent its part and gone, with a count that is short by an unseen call."""
+    rooted = wait.call.root >= 0
+    return rooted and any(_may_yet_come(snapshot.ranks[member]) for member in wait.members)
+
+
+def _may_yet_come(rank: RankReport) -> bool:
+    return rank.call is None and not has_left(rank)
 
 
 def _needs(snapshot: Snapshot, wait: Wait, leaver: RankReport) -> bool:
@@ -89,8 +99,7 @@ def _may_be_miscounted(members: list[RankReport], calls: dict[int, Call]) -> boo
     """A collective that one rank made out of the guard's sight shifts its sequence numbers."""
     completed = [call.operation.lower() for call in calls.values() if not call.open]
     needed_everyone = any(name.startswith(("comm.barrier", "comm.all")) for name in completed)
-    may_yet_come = any(rank.call is None and not has_left(rank) for rank in members)
-    return needed_everyone or (bool(completed) and may_yet_come)
+    return needed_everyone or (bool(completed) and any(map(_may_yet_come, members)))
 
 
 def _by_name(snapshot: Snapshot, wait: Wait, members: list[RankReport]) -> Verdict | None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import sys
 from collections import Counter
+from operator import index
 from typing import Any, Callable
 
 from rankguard.guard import lifecycle, peers
@@ -117,6 +118,15 @@ def _communicator_type(base: Any, mpi: Any) -> type:
     return _subclass(base, members)
 
 
+def _as_rank(root: Any) -> int:
+    """mpi4py takes any integer, such as NumPy's. -1 for what it will refuse."""
+    try:
+        number = index(root)
+    except TypeError:
+        return -1
+    return number if 0 <= number < 1 << 31 else -1
+
+
 def _collective(original: Method, label: str, root_at: int | None) -> Method:
     operation = recorder.operation(label, terms.MPI)
     enter, leave, caller = recorder.enter, recorder.leave, sys._getframe
@@ -129,8 +139,7 @@ def _collective(original: Method, label: str, root_at: int | None) -> Method:
             return original(comm, *args, **kwargs)
         root = -1
         if root_at is not None:
-            given = args[root_at] if len(args) > root_at else kwargs.get("root", 0)
-            root = given if type(given) is int and 0 <= given < 1 << 31 else -1
+            root = _as_rank(args[root_at] if len(args) > root_at else kwargs.get("root", 0))
         try:
             frame = caller(1)
         except ValueError:  # called from C, as an exit handler or a thread's target is
