@@ -93,3 +93,21 @@ def test_run_directory_of_format_1_still_opens(local):
     assert local.rankguard("report", "old", "--html", "old.html").status == 0
     (local.work / "old/run.json").write_text('{"format": 2}')
     assert "newer rankguard" in local.rankguard("report", "old").err
+
+
+def test_edited_run_directory_gets_a_message_and_no_traceback(local):
+    shutil.copytree(Path(__file__).parent / "stored/run-format-1", local.work / "old")
+    (local.work / "old/result.json").write_text("{}")
+    outcome = local.rankguard("report", "old")
+    assert (outcome.status, "a file of old is not as" in outcome.err) == (2, True), outcome
+
+
+def test_job_runs_with_the_standard_streams_closed(local):
+    line = "rankguard run --run-dir run -np 1 echo hello <&- >&- 2>&-"
+    assert local.spawn(["sh", "-c", line]).finish().status == 0
+    assert (local.work / "run/logs/rank-0.log").read_text() == "hello\n"
+
+
+def test_removed_current_directory_is_named_as_the_cause(local):
+    outcome = local.spawn(["sh", "-c", "mkdir d; cd d; rmdir ../d; rankguard run true"]).finish()
+    assert (outcome.status, "directory no longer exists" in outcome.err) == (2, True), outcome

@@ -31,7 +31,26 @@ for _command in (run.run, plan.plan, check.check, recipes.recipes, *operate.COMM
     rankguard.add_command(_command)
 
 
+def _open_closed_streams() -> None:
+    """A daemon may start us without them, and our own pipes would then take their numbers."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, os.O_RDWR)  # the lowest free number
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, "r" if name == "stdin" else "w"))
+
+
+def _describe(error: Exception) -> str:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        if isinstance(error, FileNotFoundError):
+            return "the current directory no longer exists. Change to another."
+    return printable(str(error))
+
+
 def main() -> None:
+    _open_closed_streams()
     gc.set_threshold(20_000)  # the default spends much of the start collecting nothing
     atexit.register(gc.freeze)  # spares the interpreter a last, slow collection
     for stream in (sys.stdout, sys.stderr):
@@ -52,6 +71,6 @@ def main() -> None:
 
         if not isinstance(error, JobError | RunError | OSError):
             raise
-        click.echo(f"rankguard: {printable(str(error))}", err=True)
+        click.echo(f"rankguard: {_describe(error)}", err=True)
         status = BAD_INPUT
     sys.exit(status or 0)

@@ -19,6 +19,19 @@ _run_argument = click.argument("name", metavar="[RUN]", required=False)
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+class _RunCommand(click.Command):
+    def invoke(self, ctx: click.Context) -> Any:
+        from rankguard.runs.directory import RunError
+
+        try:
+            return super().invoke(ctx)
+        except (LookupError, TypeError, AttributeError) as error:
+            raise RunError(
+                f"a file of {ctx.params['name'] or 'the newest run'} is not as rankguard wrote it "
+                f"({error!r}). The ranks' output is still in its logs folder."
+            ) from None
+
+
 def _find(name: str | None) -> RunDirectory:
     from rankguard.runs.registry import find
 
@@ -58,7 +71,7 @@ def _status_text(found: dict[str, Any]) -> str:
     )
 
 
-@click.command(short_help="Show each rank's step, rate, phase and state.")
+@click.command(cls=_RunCommand, short_help="Show each rank's step, rate, phase and state.")
 @_run_argument
 @click.option("--watch", is_flag=True, help="Keep the table up to date until the run ends.")
 @_json_option
@@ -87,7 +100,7 @@ def status(name: str | None, watch: bool, as_json: bool) -> None:
             time.sleep(1)
 
 
-@click.command(short_help="Print the ranks' output.")
+@click.command(cls=_RunCommand, short_help="Print the ranks' output.")
 @_run_argument
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
 @click.option("--rank", type=click.IntRange(0), metavar="N", help="Only this rank, untagged.")
@@ -112,7 +125,7 @@ def logs(name: str | None, follow: bool, rank: int | None) -> None:
         time.sleep(0.2)
 
 
-@click.command(short_help="Show every thread's stack on every rank.")
+@click.command(cls=_RunCommand, short_help="Show every thread's stack on every rank.")
 @_run_argument
 @_json_option
 def stacks(name: str | None, as_json: bool) -> None:
@@ -139,7 +152,7 @@ def stacks(name: str | None, as_json: bool) -> None:
     click.echo(json.dumps(record) if as_json else printable(stacks_text(record)))
 
 
-@click.command(short_help="Stop a run.")
+@click.command(cls=_RunCommand, short_help="Stop a run.")
 @_run_argument
 @click.option("--now", is_flag=True, help="Kill the ranks at once, with no grace period.")
 def stop(name: str | None, now: bool) -> None:
@@ -158,7 +171,7 @@ def stop(name: str | None, now: bool) -> None:
     click.echo(printable(f"{about['name']}: {_state(run)}"))
 
 
-@click.command(short_help="Explain how a run went.")
+@click.command(cls=_RunCommand, short_help="Explain how a run went.")
 @_run_argument
 @_json_option
 @click.option("--html", "page", metavar="FILE", help="Write one self-contained page to FILE.")
