@@ -14,10 +14,27 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def _width(text: str) -> int:
+    """The number of terminal columns that `text` fills. A CJK character or an emoji fills two."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def _padded(column: Sequence[str]) -> list[str]:
+    widths = list(map(_width, column))
+    widest = max(widths)
+    return [cell + " " * (widest - width) for cell, width in zip(column, widths, strict=True)]
+
+
 def table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
-    cells = [[" ".join(str(cell).split("\n")) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ("  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True) if w) for row in cells)
+    """One line for each row, however long. A column whose cells are all empty is left out."""
+    # `rich.table` is too slow for a job with 100,000 ranks, so Rich only measures the cells.
+    cells = [[str(cell).replace("\n", " ") for cell in row] for row in rows]
+    columns = [_padded(column) for column in zip(*cells, strict=True) if any(column)]
+    lines = map("  ".join, zip(*columns, strict=True)) if columns else [""] * len(rows)
     return "\n".join(indent + line.rstrip() for line in lines)
 
 
