@@ -3,9 +3,12 @@
 import subprocess
 import sys
 
+import click
 import pytest
 
+from rankguard.cli.check import findings_text
 from rankguard.cli.text import table
+from rankguard.health.finding import Finding
 
 
 @pytest.mark.parametrize("four_wide", ["训练", "🔥🔥", "cafe\u0301"])
@@ -32,3 +35,8 @@ def test_ascii_table_does_not_import_rich():
         "assert 'rich' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_finding_with_a_unicode_line_separator_stays_on_its_row():
+    finding = Finding("fail", "one\u2028two", name="ssh", hosts=("n1",))
+    assert click.unstyle(findings_text([finding])) == "fail  ssh  n1  one\u2028two\n\n1 fail"

@@ -98,8 +98,8 @@ def findings_text(findings: Sequence[Finding]) -> str:
 
     shown = [finding for finding in findings if finding.status != "skipped"]
     rows = [(f.status, f.name, fold_hosts(f.hosts), printable(f.detail)) for f in shown]
-    lines = []
-    for finding, line in zip(shown, table(rows).splitlines(), strict=True):
+    lines, aligned = [], table(rows).split("\n") if rows else []
+    for finding, line in zip(shown, aligned, strict=True):
         status = click.style(finding.status, fg=_COLOURS[finding.status])
         lines.append(status + line.removeprefix(finding.status))
         if finding.advice:
