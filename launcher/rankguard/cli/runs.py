@@ -166,7 +166,7 @@ class _SavedJob(JobArguments):
         if not given:
             self._make_room()
         loaded = super().load(needs_command)
-        granted = {host.name for host in loaded.allocation.hosts} if loaded.allocation else set()
+        granted = loaded.allocation.names if loaded.allocation else frozenset()
         if granted and not given and any(host.name not in granted for host in loaded.hosts):
             click.echo("rankguard: Using this allocation's hosts, not the saved ones.", err=True)
             self.keys += [Override(key, "", "rerun") for key in ("hosts", "restart.spares")]

@@ -6,7 +6,6 @@ import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from textwrap import indent
 from typing import Any
 
 from rankguard.cli.text import safeguards_text, table
@@ -63,19 +62,28 @@ def positions_text(positions: Sequence[stored.Position]) -> str:
     return table(rows, "  ") + (f"\n  and {more} more places" if more else "")
 
 
+def waits_for_any(row: stored.CycleRow) -> bool:
+    """True if the row waits for several ranks, and any one of them would do."""
+    return row.any_one and len(row.awaited) > 1
+
+
+def is_cut(cycle: Sequence[stored.CycleRow]) -> bool:
+    """True if some row waits for a rank that has no row."""
+    drawn = {rank for row in cycle for rank in row.ranks}
+    return not all(drawn.issuperset(row.awaited) for row in cycle)
+
+
 def cycle_text(cycle: Sequence[stored.CycleRow]) -> str:
     rows = [
         (
             ranks_text(row.ranks, 24),
             f"in {row.call} at {row.where}",
-            "--> " + "any of " * (row.any_one and len(row.awaited) > 1) + ranks_text(row.awaited),
+            "--> " + "any of " * waits_for_any(row) + ranks_text(row.awaited),
         )
         for row in cycle
     ]
-    drawn = {rank for row in cycle for rank in row.ranks}
-    is_cut = not all(drawn.issuperset(row.awaited) for row in cycle)
     notes = [row.note for row in cycle if row.note][:_MOST_NOTES]
-    lines = ["and so on, round the cycle"] * is_cut + notes
+    lines = ["and so on, round the cycle"] * is_cut(cycle) + notes
     return "\n  ".join([f"Who waits for whom:\n{table(rows, '  ')}", *lines])
 
 
@@ -184,7 +192,8 @@ def stacks_text(record: stored.Stacks) -> str:
     ]
     if len(record.stacks) > _MOST_STACKS:
         parts.append(f"and {len(record.stacks) - _MOST_STACKS} more stacks (see --json)")
-    parts += [f"{library_title(each)}\n{indent(each.text, '  ')}" for each in record.libraries]
+    for library in record.libraries:
+        parts.append(f"{library_title(library)}\n{textwrap.indent(library.text, '  ')}")
     parts.append(table(process_rows(record)))
     gpus = [f"{host}  GPU {line}" for host, lines in record.gpus.items() for line in lines]
     return "\n\n".join([*parts, "\n".join(gpus[:32])]).rstrip()

@@ -62,7 +62,7 @@ def awaited_input(evidence: Evidence | None) -> Input | None:
         return _follow(main, evidence)
     # A pipeline that is ahead of its step has filled its buffers, and so is not in Python.
     found = [
-        _follow(thread, evidence) or Input(_own(thread))
+        _follow(thread, evidence) or Input(innermost_own(thread))
         for thread in evidence.threads
         if not thread.main and _has(thread.frames, _RUN_BY_TENSORFLOW)
     ]
@@ -77,20 +77,22 @@ def _follow(taker: Thread, evidence: Evidence) -> Input | None:
         (thread, None) for thread in evidence.threads if thread is not taker and not thread.main
     ]
     others += [(thread, child) for child in evidence.children for thread in child.threads]
-    makers = [Input(_own(thread), child) for thread, child in others if _makes(thread, loader)]
+    makers = [
+        Input(innermost_own(thread), child) for thread, child in others if _makes(thread, loader)
+    ]
     # Workers that queue for one lock are at one line, and its holder is at another.
     alike = Counter(maker.frame for maker in makers)
     stuck = min(makers, key=lambda maker: alike[maker.frame], default=None)
-    return stuck or Input(_own(taker), has_maker=False)
+    return stuck or Input(innermost_own(taker), has_maker=False)
 
 
 def _makes(thread: Thread, loader: _Loader) -> bool:
-    if _own(thread) is None or _has(_called(thread), _HANDS_OVER):
+    if innermost_own(thread) is None or _has(_called(thread), _HANDS_OVER):
         return False
     return _has(thread.frames, loader.maker) if loader.maker else thread.feeds
 
 
-def _own(thread: Thread) -> Frame | None:
+def innermost_own(thread: Thread) -> Frame | None:
     return next((frame for frame in thread.frames if frame.own), None)
 
 

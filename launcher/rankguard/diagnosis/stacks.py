@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from rankguard.diagnosis.inputs import awaited_input
+from rankguard.diagnosis.inputs import awaited_input, innermost_own
 from rankguard.diagnosis.native import mpi_call, own_native_frame
 from rankguard.diagnosis.state import RankState, state_of, wait_of
 from rankguard.wire.report import Evidence, Frame, RankReport, Thread, Wait
@@ -27,10 +27,6 @@ class MergedStack:
     ranks: tuple[int, ...]
     threads: tuple[str, ...]
     frames: tuple[Frame, ...]
-
-
-def innermost_own(thread: Thread) -> Frame | None:
-    return next((frame for frame in thread.frames if frame.own), None)
 
 
 def main_frames(evidence: Evidence | None) -> tuple[Frame, ...]:

@@ -50,8 +50,8 @@ def _awaits_its_turn(run: RunDirectory) -> bool:
     """A batch job that is back in the queue has no process, and yet goes on with its run."""
     if not (run.path / "requeue.json").exists():
         return False
-    verdicts = [vars(e) for e in run.read_events() if isinstance(e, stored.VerdictEvent)]
-    return run.read_result() is None or bool(verdicts and verdicts[-1].get("restart"))
+    verdicts = [e for e in run.read_events() if isinstance(e, stored.VerdictEvent)]
+    return run.read_result() is None or bool(verdicts and verdicts[-1].restart)
 
 
 def may_go_on(run: RunDirectory) -> bool:

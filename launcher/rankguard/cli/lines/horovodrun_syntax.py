@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from rankguard.cli import horovodrun_flags
-from rankguard.cli.lines.translation import Question
+from rankguard.cli.lines.translation import OWN_OPTIONS, Question
 from rankguard.job import document
 from rankguard.job.errors import JobError, quoted
 from rankguard.job.textfile import read_text
@@ -30,7 +30,6 @@ _SWITCHES = {
 }
 _QUESTIONS = {"--help": ("-h",), "--version": ("-v",), "--check-build": ("-cb",)}
 _TWO_VALUES = "--blacklist-cooldown-range"
-_OURS = ("--set", "--run-dir", "--detach")
 # The sections of a config file, and what turns a key of each into its flag.
 _SECTIONS = {
     "params": "",
@@ -45,7 +44,7 @@ _TRUE, _EMPTY = ("true", "yes", "on", "1"), ("", "null", "~")
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        ours = [flag for flag in _OURS if f" {flag}" in message.replace("=", " ") + " "]
+        ours = [flag for flag in OWN_OPTIONS if f" {flag}" in message.replace("=", " ") + " "]
         hint = f"Put {ours[0]} before horovodrun's flags." if ours else "See `horovodrun --help`."
         raise JobError("horovodrun", f"{message}. {hint}")
 

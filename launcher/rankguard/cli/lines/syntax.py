@@ -7,10 +7,9 @@ import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rankguard.cli.lines.translation import Question, Translation
+from rankguard.cli.lines.translation import OWN_OPTIONS, Question, Translation
 from rankguard.job.errors import JobError
 
-_OURS = ("--set", "--run-dir", "--detach")
 _QUESTIONS = ("help", "version", "info")
 _MOST_VALUES = 2
 # These are programs too, but after an option they are far more likely to be its value.
@@ -113,7 +112,7 @@ def _option(rest: list[str], dialect: Dialect) -> Option:
     """Takes one option and its values off the front of `rest`."""
     word = rest.pop(0)
     flag, equals, joined = word.partition("=")
-    if flag in _OURS:
+    if flag in OWN_OPTIONS:
         raise JobError(flag, "this option is rankguard's own. Put it before mpirun's options.")
     name = flag.lstrip("-")
     # A word with one dash is more likely a vendor's option, such as Spectrum MPI's -gpu.

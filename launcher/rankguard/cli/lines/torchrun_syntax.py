@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from rankguard.cli.lines.translation import Question
+from rankguard.cli.lines.translation import OWN_OPTIONS, Question
 from rankguard.job.errors import JobError, quoted, suggestion
 
 _VALUES = (
@@ -26,7 +26,6 @@ _SHORT = {
     "hosts": ["-H", "--host"],
     "hostfile": ["-hostfile"],
 }
-_OURS = ("--set", "--run-dir", "--detach")
 
 
 class Setting(NamedTuple):
@@ -68,7 +67,7 @@ def _with_dashes(word: str) -> str:
 
 def _unknown(word: str) -> JobError:
     flag = word.partition("=")[0]
-    if flag in _OURS:
+    if flag in OWN_OPTIONS:
         return JobError(flag, "this option is rankguard's own. Put it before torchrun's options.")
     if flag == "--use-env":
         return JobError(flag, "this is a flag of torch.distributed.launch. Remove it.")

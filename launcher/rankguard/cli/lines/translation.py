@@ -7,6 +7,9 @@ from typing import Any
 
 from rankguard.job.load import Override
 
+# These are rankguard's options, which must come before the tool's.
+OWN_OPTIONS = ("--set", "--run-dir", "--detach")
+
 
 @dataclass
 class Translation:

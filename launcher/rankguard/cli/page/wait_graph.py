@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rankguard.cli.verdicts import is_cut, waits_for_any
 from rankguard.runs.stored import CycleRow
 from rankguard.wire.ranges import ranks_text
 
@@ -31,7 +32,7 @@ class Graph:
 
 
 def _box(index: int, row: CycleRow) -> Box:
-    awaited = "any of " * (row.any_one and len(row.awaited) > 1) + ranks_text(row.awaited, 20)
+    awaited = "any of " * waits_for_any(row) + ranks_text(row.awaited, 20)
     title = f"{ranks_text(row.ranks, 20)} wait{'s' * (len(row.ranks) == 1)} for {awaited}"
     detail = f"in {row.call} at {row.where}"
     if len(detail) > _LONGEST_LINE:
@@ -52,12 +53,10 @@ def draw(cycle: Sequence[CycleRow]) -> Graph:
     rows = cycle[:_MOST_BOXES]
     members = [set(row.ranks) for row in rows]
     arcs = [
-        (_arc(start, end), row.any_one and len(row.awaited) > 1)
+        (_arc(start, end), waits_for_any(row))
         for start, row in enumerate(rows)
         for end, ranks in enumerate(members)
         if not ranks.isdisjoint(row.awaited)
     ]
-    drawn = set[int]().union(*members)
-    is_cut = not all(drawn.issuperset(row.awaited) for row in rows)
     boxes = [_box(index, row) for index, row in enumerate(rows)]
-    return Graph(boxes, arcs, len(rows) * _PITCH - 10, is_cut)
+    return Graph(boxes, arcs, len(rows) * _PITCH - 10, is_cut(rows))
