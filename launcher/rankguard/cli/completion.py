@@ -34,7 +34,7 @@ def _job_keys() -> list[str]:
 
 
 def _job_words(command: click.Command, last: str, begun: str) -> list[str] | None:
-    """None where a path is wanted."""
+    """The words that may come next on a job's command line, or None if a path comes next."""
     from rankguard.cli.job_arguments import JobCommand
     from rankguard.job import recipes
 

@@ -29,7 +29,8 @@ VALUES = {
     "--binding-args": "mpi_args",
     **{f"--{name}": f"horovod.{name.replace('-', '_')}" for name in _HOROVOD_VALUES},
 }
-# Flags without a value, and the key and value that they stand for. None: always so in rankguard.
+# Flags without a value, and the key and value that they stand for. None marks a flag that asks for
+# what rankguard always does.
 SWITCHES: dict[str, tuple[str, str] | None] = {
     "--gloo": ("horovod.controller", "gloo"),
     "--mpi": ("horovod.controller", "mpi"),

@@ -38,7 +38,7 @@ class LiveOutput:
 
     def show(self, rank: int, stream: int, data: bytes) -> None:
         if rank == LAUNCHER_RANK:
-            data = data.replace(b"\0", b"")  # Open MPI 5 ends its messages so.
+            data = data.replace(b"\0", b"")  # Open MPI 5 ends its messages with a NUL.
         if b"\r" in data:
             data = self._thin_out_progress(rank, data.replace(b"\r\n", b"\n"))
         if not data:
@@ -51,7 +51,7 @@ class LiveOutput:
         self.write(stream, tag + data.replace(b"\n", b"\n" + tag) + b"\n")
 
     def _thin_out_progress(self, rank: int, data: bytes) -> bytes:
-        """Of a line that is redrawn with CR, keeps the last state, and one a second before it."""
+        """Shows a line that is redrawn with CR at most once a second, and then its final state."""
 
         def last_state(line: bytes) -> bytes:
             states = [state.strip(b"\b") for state in line.split(b"\r")]

@@ -47,7 +47,7 @@ def show(
             return
     while True:
         goes_on = follow and run.is_live()
-        for piece in reader.news():
+        for piece in reader.new_pieces():
             show_piece(piece)
             if output.closed:
                 return

@@ -28,7 +28,7 @@ def _find(name: str | None, must_be_sure: bool = False) -> RunDirectory:
 
 
 def _status_if_whole(run: RunDirectory) -> Status | None:
-    """For the commands that can do without it."""
+    """Warns of a damaged status file and gives None, for commands that can do without it."""
     try:
         return run.read_status()
     except DamagedFileError as error:
@@ -41,7 +41,7 @@ def _warn(message: str) -> None:
 
 
 def _last_attempt(run: RunDirectory) -> int:
-    """The last that was launched."""
+    """The number of the last attempt that was launched."""
     if (latest := _status_if_whole(run)) is not None:
         return latest.attempt
     result = run.read_result()

@@ -123,7 +123,7 @@ def _text(
     elif not slow:
         lines.append("No rank stands out as slow.")
     has_others = len(chosen) < len(counts)
-    if len(rows) > _MOST_ROWS:  # The last are where the others are meanwhile.
+    if len(rows) > _MOST_ROWS:  # The last rows show where the other ranks spend that time.
         rows = rows[: _MOST_ROWS - 3] + rows[-3:] if has_others else rows[:_MOST_ROWS]
     heading = (ranks_text(chosen), "others" if has_others else "", "", "line", "")
     cells = [

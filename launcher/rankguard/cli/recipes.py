@@ -23,7 +23,7 @@ def recipes(context: click.Context) -> None:
 
 
 def _installed(modules: set[str]) -> set[str]:
-    """In the Python that a job would use, which need not be ours."""
+    """Which of `modules` are installed in the Python that a job would use. It may not be ours."""
     import subprocess
 
     from rankguard.job.load import default_python

@@ -87,7 +87,7 @@ def gather(run: RunDirectory, state: str) -> Report:
 
 
 def _warnings(events: Sequence[stored.Event], numbers: Sequence[int]) -> tuple[Warned, ...]:
-    """One that comes between two attempts belongs to the later."""
+    """Gives each warning its attempt. A warning between two attempts belongs to the later."""
     found, number = [], numbers[0]
     for event in events:
         if isinstance(event, stored.LaunchEvent) and event.attempt in numbers:
@@ -124,14 +124,14 @@ def report_json(found: Report) -> str:
 
 def course_text(facts: AttemptFacts) -> str:
     """When an attempt ran, and how far it came."""
-    own = facts.ledger
-    if own is None:
+    ledger = facts.ledger
+    if ledger is None:
         return "not launched"
-    text = f"launched {time_text(own.launched)}"
-    if own.elapsed_s:
-        text += f", {counted(own.ranks, 'rank')} for {duration_text(own.elapsed_s)}"
-    if own.began_s is not None:
-        text += f", steps {own.first_step:,} to {own.last_step:,}"
+    text = f"launched {time_text(ledger.launched)}"
+    if ledger.elapsed_s:
+        text += f", {counted(ledger.ranks, 'rank')} for {duration_text(ledger.elapsed_s)}"
+    if ledger.began_s is not None:
+        text += f", steps {ledger.first_step:,} to {ledger.last_step:,}"
     return text
 
 

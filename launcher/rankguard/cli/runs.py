@@ -164,7 +164,7 @@ class _SavedJob(JobArguments):
 
         given = {each.key for each in self.overrides()} & {"hosts", "hostfile"}
         if not given:
-            self._make_room()
+            self._add_local_slots()
         loaded = super().load(needs_command)
         granted = loaded.allocation.names if loaded.allocation else frozenset()
         if granted and not given and any(host.name not in granted for host in loaded.hosts):
@@ -173,7 +173,7 @@ class _SavedJob(JobArguments):
             loaded = super().load(needs_command)
         return replace(loaded, name=self.name or loaded.name)
 
-    def _make_room(self) -> None:
+    def _add_local_slots(self) -> None:
         """A job that named no hosts was saved with a slot for each rank, and takes any number."""
         from rankguard.job.load import Override, load
         from rankguard.job.schema import Host

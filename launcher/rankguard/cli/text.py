@@ -57,7 +57,7 @@ def share_text(share: float) -> str:
 
 
 def time_text(wall_time: float, layout: str = "%Y-%m-%d %H:%M:%S") -> str:
-    """In this machine's time zone."""
+    """Formats the time in the local time zone, or gives `?` if it is out of range."""
     try:
         return time.strftime(layout, time.localtime(wall_time))
     except (OverflowError, OSError, ValueError):
@@ -72,7 +72,7 @@ def safeguards_text(mode: str) -> str:
 
 
 def fold_hosts(hosts: Sequence[str], most_chars: int = 40) -> str:
-    """`n[1-7]`."""
+    """Folds host names into ranges, as in `n[1-7]`, and cuts a result that is still too long."""
     from ClusterShell.NodeSet import NodeSet, NodeSetException
 
     try:

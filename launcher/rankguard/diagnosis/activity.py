@@ -23,7 +23,7 @@ def _spins_natively(snapshot: Snapshot, rank: RankReport) -> bool:
 
 
 def _is_inside(rank: RankReport) -> bool:
-    """Its main thread is not where it is stuck."""
+    """True if it waits in a call or serves, so its main thread's line is not the cause."""
     return wait_of(rank) is not None or rank.serving
 
 

@@ -180,7 +180,7 @@ class Doing(Enum):
     STOPPED = auto()
     UNGUARDED = auto()
     ON_STORAGE = auto()
-    SPINNING = auto()  # A thread that runs no Python is.
+    SPINNING = auto()  # A thread that runs no Python is using the CPU.
     AWAITS_INPUT = auto()  # Its step waits for another thread or a child process.
     IN_SHUTDOWN = auto()  # It is in hvd.shutdown.
     IN_CALL = auto()

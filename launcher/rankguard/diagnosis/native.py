@@ -27,6 +27,6 @@ def is_outside_mpi(evidence: Evidence | None) -> bool:
 
 
 def own_native_frame(evidence: Evidence | None) -> Frame | None:
-    """The main thread's come first. Only a program with debug information has any."""
+    """A native frame in the user's code, the main thread's if any. It takes debug information."""
     threads = evidence.native if evidence else ()
     return next((frame for thread in threads for frame in thread.frames if frame.own), None)

@@ -12,7 +12,7 @@ from rankguard.wire.report import Frame
 
 _LEAST_SHARE = 0.05
 _LESS_WAITING = 0.25
-_CHANCE = 2  # Few samples can differ by this much over their root, for no reason.
+_CHANCE = 2  # By chance alone, shares of n samples can differ by this much over sqrt(n).
 _WAITING = (Role.WAITS, Role.GRAPH)
 
 
@@ -25,7 +25,7 @@ class Row:
 
 
 def slow_ranks(profile: JobProfile) -> tuple[int, ...]:
-    """Failing the ranks' records, these are the ranks that were seldom found waiting."""
+    """The ranks that their own records show to be slow, or else those seldom found waiting."""
     sampled = [each for each in profile.ranks if each.samples]
     if profile.slow or not (sampled and profile.sees_waits):
         return profile.slow
@@ -47,7 +47,10 @@ def _shares(ranks: Sequence[RankProfile]) -> dict[tuple[Frame, Role], float]:
 
 
 def compare(profile: JobProfile, chosen: Collection[int]) -> list[Row]:
-    """The lines that take either side a share worth showing, by what `chosen` spend more there."""
+    """The lines where `chosen` or the other ranks spend a share of time that is worth showing.
+
+    The first is the line where `chosen` exceed the others by the most.
+    """
     sampled, numbers = [each for each in profile.ranks if each.samples], set(chosen)
     own = _shares([each for each in sampled if each.rank in numbers])
     others = _shares([each for each in sampled if each.rank not in numbers])

@@ -18,7 +18,7 @@ _LONGEST_PATIENCE_S = 600
 
 
 class Step(NamedTuple):
-    """Seconds of one step, each on the rank that spends the most so."""
+    """The seconds that one step takes. Each part is that of the rank that spends most on it."""
 
     whole_s: float
     input_s: float

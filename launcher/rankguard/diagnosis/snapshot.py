@@ -33,7 +33,7 @@ class HostState:
     strays: tuple[int, ...] = ()  # These ranks started here against the plan.
     checkpoint_age_s: float | None = None
     # After an outage, the ranks' own connections may take as long again to resume.
-    recovered_s: float = float("inf")  # This is the time since they must have.
+    recovered_s: float = float("inf")  # This is the time since they must have resumed.
     outage_s: float = 0.0  # The last outage took this long.
 
 

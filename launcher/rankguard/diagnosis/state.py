@@ -94,7 +94,7 @@ def is_on_storage(rank: RankReport) -> bool:
 
 
 def wait_of(rank: RankReport) -> Wait | None:
-    """The wait that says most of the rank. A thread that only listens for messages says nothing."""
+    """The main thread's wait, or else that of a thread that does not just listen for messages."""
     for wait in rank.waits:
         if wait.main:
             return wait

@@ -16,7 +16,7 @@ class Family(NamedTuple):
     daemon: str
     command: Callable[[Launch], Command]
     # The launcher hands our paths to a shell on each host, which trips over these characters.
-    unfit: str
+    unsafe_characters: str
 
 
 _IN_DOUBLE_QUOTES = r'[\s"$`\\]'

@@ -39,6 +39,6 @@ def scheduler_only(environ: Mapping[str, str], local: bool) -> dict[str, str]:
 
 
 def to_mpirun(environ: Mapping[str, str]) -> dict[str, str]:
-    """With the scheduler's variables, it would take its hosts and start its daemons that way."""
+    """Hides the scheduler's variables, or mpirun would use it to find hosts and start daemons."""
     hidden = allocation.scopes(environ)
     return {name: value for name, value in environ.items() if name not in hidden}

@@ -38,7 +38,7 @@ class Route:
 
     interfaces: dict[str, str] = field(default_factory=dict)
     addresses: dict[str, str] = field(default_factory=dict)
-    selector: str = "lo"  # Open MPI is told of it by this: one name, or subnets.
+    selector: str = "lo"  # This names the network to Open MPI: one interface, or subnets.
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class Launch:
     scratch: str
     attempt: str
     launch_host: str
-    control: Route  # This joins the launcher and its daemons.
-    data: Route  # This joins the ranks.
+    control: Route  # The launcher and its daemons talk over this network.
+    data: Route  # The ranks talk over this network.
     slots: Mapping[str, int] = field(default_factory=dict)  # The launcher may place ranks in these.
     # For each host, these are the names of the settings that the user has made, in whatever way.
     settings: Mapping[str, frozenset[str]] = field(default_factory=dict)

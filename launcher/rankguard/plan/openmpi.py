@@ -22,7 +22,7 @@ class Setting(NamedTuple):
 
 
 def _plumbing(launch: Launch) -> list[Setting]:
-    """The agents start the daemons. Only a flag of the user's, and no site's habit, undoes that."""
+    """These make the agents start the daemons. A user's flag overrides them, but no site file."""
     is_4 = launch.programs.family == "openmpi4"
     flag, shell, runtime = ("--mca", "rsh", "orte") if is_4 else ("--prtemca", "ssh", "prte")
     return [

@@ -88,7 +88,7 @@ def daemon_paths(launch: Launch, environ: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in paths.items() if value}
 
 
-def _making_room(ranks_a_core: float) -> dict[str, str]:
+def _yielding_env(ranks_a_core: float) -> dict[str, str]:
     """Ranks that spin while they wait would starve those with work, and the supervisor."""
     wanted = {"OMPI_MCA_mpi_yield_when_idle": "1"} if ranks_a_core > 1 else {}
     if ranks_a_core > _NAP_ABOVE_RANKS_A_CORE:  # A yield only helps others in the same session.
@@ -120,7 +120,7 @@ def network_env(
     chosen = set(launch.settings.get(host, ()))
     if "btl_tcp_if_exclude" in chosen:  # Open MPI refuses to have both.
         chosen.add("btl_tcp_if_include")
-    wanted.update(_making_room(ranks_a_core))
+    wanted.update(_yielding_env(ranks_a_core))
     return {key: value for key, value in wanted.items() if bare_name(key) not in chosen}
 
 

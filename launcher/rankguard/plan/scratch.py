@@ -28,7 +28,7 @@ def refusal(directory: str, loaded: LoadedJob, programs: Programs) -> str:
     remote = not all(is_local(host, loaded.job.ssh) for host in (*loaded.hosts, *loaded.spares))
     if remote and uses_mpirun(loaded.job) and programs.family in FAMILIES:
         family = FAMILIES[programs.family]
-        rules.append((family.unfit, family.title))
+        rules.append((family.unsafe_characters, family.title))
     elif uses_mpirun(loaded.job) and programs.family == "openmpi4":
         rules.append((r"\s", "Open MPI 4"))  # It looks for its ssh even on one machine.
     for pattern, taker in rules:

@@ -8,10 +8,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rankguard.runs import ledger, stored
+from rankguard.runs import stored
 from rankguard.runs.directory import RunDirectory
 from rankguard.runs.errors import DamagedFileError
-from rankguard.runs.ledger import Ledger
+from rankguard.runs.ledger import Ledger, from_timeline
 from rankguard.wire.kinds import Kind, Word
 
 
@@ -44,7 +44,10 @@ class AttemptFacts:
 
 @dataclass(frozen=True)
 class Span:
-    """Its times count from the run's start. Saves and stalls that were got over lie in `USEFUL`."""
+    """A stretch of time with one use. Its times count from the run's start.
+
+    Finished saves, and stalls from which the job recovered, lie within the `USEFUL` spans.
+    """
 
     use: Use
     start_s: float
@@ -87,7 +90,7 @@ class Accounts:
 
     @property
     def lost_s(self) -> float:
-        """Faults cost this much."""
+        """The time that faults have cost."""
         return sum(self.seconds[use] for use in (Use.STALLS, Use.RESTARTS, Use.REDONE))
 
 
@@ -104,18 +107,20 @@ def read_attempts(
     found = []
     for number in sorted(records or {*launches, *verdicts, *run.attempts()}):
         try:
-            kept = run.read_ledger(number)
-            if kept is None and (timeline := run.read_timeline(number)):
-                kept = ledger.from_timeline(timeline, launches.get(number, 0))
+            ledger = run.read_ledger(number)
+            if ledger is None and (timeline := run.read_timeline(number)):
+                ledger = from_timeline(timeline, launches.get(number, 0))
         except DamagedFileError as error:
             damage.append(error)
-            kept = None
-        if kept is None and number in launches:
-            kept = Ledger(launched=launches[number], ranks=1, is_unguarded=True)
+            ledger = None
+        if ledger is None and number in launches:
+            ledger = Ledger(launched=launches[number], ranks=1, is_unguarded=True)
         record, event = records.get(number), verdicts.get(number)
         told = record or event
         kind, ended = told.verdict.kind if told else None, event.time if event else None
-        found.append(AttemptFacts(number, kept, kind, ended, record.duration_s if record else None))
+        found.append(
+            AttemptFacts(number, ledger, kind, ended, record.duration_s if record else None)
+        )
     return found
 
 
@@ -130,18 +135,18 @@ def read(run: RunDirectory, is_live: bool) -> Accounts:
 
 
 def _steps_lost(attempts: Sequence[AttemptFacts]) -> tuple[dict[int, int], bool]:
-    """For each attempt, the steps that a later one went back on, and whether that is all."""
+    """How many of each attempt's steps had to be redone, and whether those counts are complete."""
     stepped = [(a.number, a.ledger) for a in attempts if a.ledger and a.ledger.began_s is not None]
     lost, is_all, kept_until = {}, True, math.inf
-    for (number, own), (_, later) in reversed(list(itertools.pairwise(stepped))):
+    for (number, ledger), (_, later) in reversed(list(itertools.pairwise(stepped))):
         if later.knows_first_step:
             kept_until = min(kept_until, later.first_step)
-        elif own.saved_step is not None:
-            kept_until = own.saved_step
+        elif ledger.saved_step is not None:
+            kept_until = ledger.saved_step
         else:
             kept_until, is_all = math.inf, False
-        lost[number] = int(max(0, own.last_step - max(own.first_step, kept_until)))
-        if not own.knows_first_step:  # Its numbers mean nothing to the attempts before it.
+        lost[number] = int(max(0, ledger.last_step - max(ledger.first_step, kept_until)))
+        if not ledger.knows_first_step:  # Its numbers mean nothing to the attempts before it.
             kept_until = math.inf
     return lost, is_all
 
@@ -163,12 +168,12 @@ class _Books:
     def fill(self, use: Use, until: float, attempt: int) -> None:
         self.add(use, until - self.started - self.end_s, attempt)
 
-    def add_steps(self, own: Ledger, steps_lost: int, attempt: int) -> None:
-        assert own.began_s is not None
-        whole_s = max(0.0, own.moved_s - own.began_s)
-        stalled_s = min(max(0.0, own.stalled_s), whole_s)
-        saving_s = min(max(0.0, own.saving_s), whole_s - stalled_s)
-        part_lost = min(1.0, steps_lost / max(1, own.last_step - own.first_step))
+    def add_steps(self, ledger: Ledger, steps_lost: int, attempt: int) -> None:
+        assert ledger.began_s is not None
+        whole_s = max(0.0, ledger.moved_s - ledger.began_s)
+        stalled_s = min(max(0.0, ledger.stalled_s), whole_s)
+        saving_s = min(max(0.0, ledger.saving_s), whole_s - stalled_s)
+        part_lost = min(1.0, steps_lost / max(1, ledger.last_step - ledger.first_step))
         redone_s = (whole_s - stalled_s - saving_s) * part_lost
         self.add(Use.USEFUL, whole_s - redone_s, attempt)
         self.add(Use.REDONE, redone_s, attempt)
@@ -179,41 +184,41 @@ class _Books:
 
 def _use_of_the_rest(attempt: AttemptFacts, starting: Use) -> Use:
     """What the time after an attempt's last progress went to."""
-    own = attempt.ledger
-    assert own is not None
-    if own.began_s is None:
-        return Use.UNSEEN if own.is_unguarded or attempt.kind == Kind.OK else starting
-    if attempt.has_failed or (own.is_stalled and attempt.kind != Kind.OK):
+    ledger = attempt.ledger
+    assert ledger is not None
+    if ledger.began_s is None:
+        return Use.UNSEEN if ledger.is_unguarded or attempt.kind == Kind.OK else starting
+    if attempt.has_failed or (ledger.is_stalled and attempt.kind != Kind.OK):
         return Use.STALLS
-    if own.is_saving:
+    if ledger.is_saving:
         return Use.SAVES
     return Use.USEFUL if attempt.kind is None else Use.ENDING
 
 
 def settle(started: float, attempts: Sequence[AttemptFacts], now: float | None) -> Accounts:
-    """`now` is given for a run that is still going."""
+    """Divides the run's time among its uses. `now` is given for a run that is still going."""
     books, launches_s = _Books(started), {}
     lost, knows_lost = _steps_lost(attempts)
     between = going_on = Use.START_UP
     for attempt in attempts:
-        number, own, began_s = attempt.number, attempt.ledger, books.end_s
+        number, ledger, began_s = attempt.number, attempt.ledger, books.end_s
         starting = Use.START_UP if attempt is attempts[0] else Use.RESTARTS
         going_on = starting
-        if own is not None:
-            books.fill(between, own.launched, number)
+        if ledger is not None:
+            books.fill(between, ledger.launched, number)
             launches_s[number] = books.end_s
-            if own.began_s is not None:
-                books.add(starting, own.began_s, number)
-                books.add_steps(own, lost.get(number, 0), number)
+            if ledger.began_s is not None:
+                books.add(starting, ledger.began_s, number)
+                books.add_steps(ledger, lost.get(number, 0), number)
             going_on = _use_of_the_rest(attempt, starting)
-            books.add(going_on, launches_s[number] + own.elapsed_s - books.end_s, number)
+            books.add(going_on, launches_s[number] + ledger.elapsed_s - books.end_s, number)
         if attempt.kind is None:
             between = Use.QUEUED  # It had no verdict, so the whole allocation was taken away.
             continue
         is_last = attempt is attempts[-1] and now is None
         closing = Use.ENDING if is_last or not attempt.has_failed else Use.RESTARTS
-        if own is None or not own.elapsed_s:
-            closing = going_on if own else between
+        if ledger is None or not ledger.elapsed_s:
+            closing = going_on if ledger else between
         if attempt.ended is not None:
             books.fill(closing, attempt.ended, number)
         else:
@@ -231,12 +236,12 @@ def settle(started: float, attempts: Sequence[AttemptFacts], now: float | None) 
 def _interval(attempts: Sequence[AttemptFacts]) -> Interval | None:
     stepped = [(a, a.ledger) for a in attempts if a.ledger and a.ledger.stepping_s]
     failures = sum(attempt.has_failed for attempt, _ in stepped)
-    saves = sum(own.saves for _, own in stepped)
+    saves = sum(ledger.saves for _, ledger in stepped)
     if not failures or saves <= 0:
         return None
-    saving_s = sum(max(0.0, own.saving_s) for _, own in stepped)
-    stepping_s = sum(own.stepping_s for _, own in stepped)
-    step_s = stepping_s / max(1, sum(own.last_step - own.first_step for _, own in stepped))
+    saving_s = sum(max(0.0, ledger.saving_s) for _, ledger in stepped)
+    stepping_s = sum(ledger.stepping_s for _, ledger in stepped)
+    step_s = stepping_s / max(1, sum(ledger.last_step - ledger.first_step for _, ledger in stepped))
     save_s, between_s = saving_s / saves, (stepping_s + saving_s) / failures
     suggested_s = max(step_s, math.sqrt(2 * save_s * between_s))
     return Interval(suggested_s, stepping_s / saves, save_s, failures, between_s)

@@ -62,7 +62,10 @@ def _phases(snapshot: Snapshot) -> set[str]:
 
 
 def _is_at_work(snapshot: Snapshot) -> bool:
-    """Ranks use the CPU or do I/O, as in a long evaluation. So does each that others wait for."""
+    """True if ranks use the CPU or do I/O, as in a long evaluation.
+
+    If some ranks wait, every rank that they may be waiting for must be at work.
+    """
     ranks = snapshot.ranks
     if not snapshot.is_current or any(map(is_stopped, ranks)):
         return False
@@ -76,13 +79,13 @@ class Bookkeeper:
     def __init__(self, so_far: Ledger, tick_s: float) -> None:
         """`so_far` is blank, or is what another supervisor of the same attempt has stored."""
         self.ledger, self._tick_s = so_far, tick_s
-        # A column is dear to work out for a large job, whose tick is longer.
+        # A column takes long to compute for a large job, whose tick is longer.
         shortest_s = max(_SHORTEST_COLUMN_S, 8 * tick_s * (tick_s > _SHORTEST_COLUMN_S))
         self._column_s = max(shortest_s, so_far.elapsed_s / _MOST_COLUMNS)
         self._column_waits: Waits | None = None
         self._first_waits: Waits | None = None
         self._is_inferred = False
-        self._worked_s = 0.0  # Ranks were last seen to work here, in a long time without a step.
+        self._worked_s = 0.0  # When ranks were last seen at work during a long gap between steps.
         self._stepping_s = so_far.stepping_s
         # Saves during the start-up are part of that. This is None until a snapshot has shown it.
         self._early_saves: tuple[int, float] | None = None
@@ -92,7 +95,7 @@ class Bookkeeper:
             return
         if joined := [rank for rank in snapshot.ranks if has_joined(rank)]:
             step, saves = self.ledger.last_step, self.ledger.saves
-            self._follow_steps(snapshot, max(joined, key=_standing))
+            self._follow_steps(snapshot, max(joined, key=_progress))
             self._follow_saves(joined)
             is_further = (step, saves) != (self.ledger.last_step, self.ledger.saves)
             self._follow_stalls(snapshot, joined, is_further)
@@ -225,6 +228,6 @@ class Bookkeeper:
             )
 
 
-def _standing(rank: RankReport) -> tuple[bool, int]:
+def _progress(rank: RankReport) -> tuple[bool, int]:
     """The job is at its furthest rank's step, and a real count says more than an inferred one."""
     return not rank.infers_steps, rank.step

@@ -162,7 +162,7 @@ class RunDirectory:
         return self._read(_within(attempt, "ledger.json"), Ledger)
 
     def attempts(self) -> list[int]:
-        """The numbers of those that have a folder, which each gets at its launch."""
+        """The numbers of the attempts that have a folder. Each gets one at its launch."""
         numbers = (path.name[8:] for path in self.path.glob("attempt-*"))
         return sorted(int(number) for number in numbers if number.isdecimal())
 

@@ -53,9 +53,9 @@ class Ledger(File):
     launched: Number
     ranks: Integer
     elapsed_s: Number = 0.0
-    began_s: Number | None = None  # The first step ended here, if one has.
-    moved_s: Number = 0.0  # Some rank last made progress here.
-    is_stalled: bool = False  # This and the next say what it has done since `moved_s`.
+    began_s: Number | None = None  # When the first step ended, or None if none has.
+    moved_s: Number = 0.0  # When any rank last made progress.
+    is_stalled: bool = False  # This and `is_saving` describe the time since `moved_s`.
     is_saving: bool = False
     is_unguarded: bool = False
     first_step: Integer = 0
@@ -63,7 +63,7 @@ class Ledger(File):
     # If false, the count began at 0, though the script may have resumed by its own means.
     knows_first_step: bool = False
     stalled_s: Number = 0.0
-    stalls: tuple[Stall, ...] = ()  # These are the longest.
+    stalls: tuple[Stall, ...] = ()  # Only the longest stalls are kept.
     saves: Integer = 0
     saving_s: Number = 0.0
     saved_step: Integer | None = None
@@ -87,12 +87,15 @@ class Ledger(File):
 
 
 def band_size(ranks: int) -> int:
-    """So many neighbouring ranks share a cell."""
+    """The size of a band, which is a set of neighbouring ranks that share one cell."""
     return -(-ranks // MOST_BANDS)
 
 
 def banded(cells: str) -> str:
-    """From a cell for each rank. A band shows what holds the job back, which is never a waiter."""
+    """Turns a cell for each rank into a cell for each band.
+
+    A band takes the cell of the rank most likely to hold the job back, not of one that waits.
+    """
     size = band_size(len(cells))
     bands = (set(cells[at : at + size]) for at in range(0, len(cells), size))
     return "".join(max(band, key=_PRECEDENCE.index) for band in bands)

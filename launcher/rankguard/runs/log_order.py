@@ -76,7 +76,7 @@ def _pieces_backwards(path: Path, end: int) -> Iterator[Piece]:
 
 
 class Reader:
-    """Each call gives what has been logged since the one before."""
+    """Keeps its place in the logs, so that each call gives only what has been logged since."""
 
     def __init__(self, run: RunDirectory, only: int | None, merged: bool) -> None:
         self._run, self._only = run, only
@@ -114,7 +114,7 @@ class Reader:
             left -= taken if self._order else 0
         return found[::-1]
 
-    def news(self) -> Iterator[Piece]:
+    def new_pieces(self) -> Iterator[Piece]:
         sizes = self._sizes()  # These come first, so that the order covers nearly all of them.
         if self._awaits_order and self._run.log_order.is_file():
             self._order = self._run.log_order

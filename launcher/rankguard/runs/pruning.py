@@ -15,7 +15,7 @@ from rankguard.runs.directory import RunDirectory
 from rankguard.runs.errors import RunError
 
 # `run.json` is last, so that a removal that is cut short can be repeated.
-_OURS = (
+_OUR_FILES = (
     "logs/rank-[0-9]*.log", "logs/launcher.log", "logs/order.txt", "requests/*",
     "attempt-[0-9]*/command.txt", "attempt-[0-9]*/stacks.json", "attempt-[0-9]*/timeline.json",
     "attempt-[0-9]*/batch-rank-[0-9]*.pickle",
@@ -74,7 +74,7 @@ def _folders(path: Path) -> list[Path]:
 
 def plan(entry: Path) -> Removal:
     homes = {entry, *_folders(entry)}
-    found = (path for pattern in _OURS for path in entry.glob(pattern))
+    found = (path for pattern in _OUR_FILES for path in entry.glob(pattern))
     files = dict.fromkeys(path for path in found if path.parent in homes and not path.is_dir())
     ours = files.keys() | homes
     inside = (path for home in homes if home.is_dir() for path in home.iterdir())

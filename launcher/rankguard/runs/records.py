@@ -113,7 +113,7 @@ def stacks_record(
 
 
 def _libraries(reports: Sequence[LibraryReport]) -> tuple[stored.Library, ...]:
-    """Ranks with equal reports are folded. Of those about the whole job, one is enough."""
+    """Folds ranks with equal reports. Of reports on the whole job, keeps one for each title."""
     alike: dict[tuple[str, str], list[int]] = {}
     whole = {report.title: report for report in reports if not report.ranks}
     for report in [*(each for each in reports if each.ranks), *whole.values()]:

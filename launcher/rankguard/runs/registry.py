@@ -54,7 +54,7 @@ def create(job_name: str, chosen: str | None, grace_s: float) -> RunDirectory:
 
 
 def names() -> list[str]:
-    """Of the runs under the root, the newest first."""
+    """The names of the runs under the root, the newest first."""
     written = {}
     for path in root().glob("*/run.json"):
         with suppress(OSError):  # It may be pruned meanwhile.
@@ -93,7 +93,7 @@ def _ambiguous(part: str, found: Sequence[str]) -> RunError:
 
 
 def of_one_job(part: str, known: Sequence[str]) -> list[str]:
-    """All the runs of which `find` would take the newest."""
+    """The runs in `known` that `part` selects. Raises RunError if they are of several jobs."""
     found = _fitting(part, known)
     if len(set(map(job_name, found))) > 1:
         raise _ambiguous(part, found)
@@ -112,7 +112,7 @@ def _is_closed(folder: str | Path) -> bool:
 
 
 def find(name: str | None, must_be_sure: bool = False) -> RunDirectory:
-    """By path, by name or by a part of one. With none of these, the newest.
+    """Finds a run by its path, its name or a part of its name. With no name, finds the newest.
 
     With `must_be_sure`, a part has to single out one live run.
     """

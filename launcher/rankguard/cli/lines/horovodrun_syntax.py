@@ -49,7 +49,7 @@ class _Parser(argparse.ArgumentParser):
         raise JobError("horovodrun", f"{message}. {hint}")
 
 
-class _Note(argparse.Action):
+class _RecordFlag(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, typed: Any = None) -> None:
         flag = self.option_strings[0]
         if flag in _QUESTIONS:
@@ -63,11 +63,11 @@ def _parser() -> _Parser:
     parser = _Parser(add_help=False)
     for flag, synonyms in _VALUES.items():
         count = 2 if flag == _TWO_VALUES else None
-        parser.add_argument(flag, *synonyms, action=_Note, nargs=count)
+        parser.add_argument(flag, *synonyms, action=_RecordFlag, nargs=count)
     for flag, synonyms in {**_SWITCHES, **_QUESTIONS}.items():
-        parser.add_argument(flag, *synonyms, action=_Note, nargs=0)
+        parser.add_argument(flag, *synonyms, action=_RecordFlag, nargs=0)
     for flag in horovodrun_flags.NEVER:
-        parser.add_argument(flag, action=_Note, nargs="?")
+        parser.add_argument(flag, action=_RecordFlag, nargs="?")
     parser.add_argument("command", nargs=argparse.REMAINDER)
     return parser
 

@@ -10,12 +10,12 @@ from functools import partial
 from itertools import pairwise
 
 from rankguard.cli.lines import advice, hydra_hosts, remote_shell, variables
-from rankguard.cli.lines.syntax import Dialect, Line, counted, split
+from rankguard.cli.lines.syntax import Dialect, Line, split, value_counts
 from rankguard.cli.lines.translation import Translation
 from rankguard.job.errors import JobError
 from rankguard.job.textfile import read_text
 
-_SHARED = counted(
+_SHARED = value_counts(
     """disable-auto-cleanup disable-hostname-propagation disable-x enable-auto-cleanup enable-x
     envall envnone genvall genvnone help info prepend-rank print-all-exitcodes verbose version""",
     """bind-to configfile demux envlist errfile-pattern genvlist hostfile hosts iface launcher
@@ -23,12 +23,12 @@ _SHARED = counted(
     usize wdir""",
     "env genv",
 )
-_MPICH = counted(
+_MPICH = value_counts(
     "enable-hostname-propagation hybrid-hosts pmi-port profile report-bindings skip-launch-node",
     """gpu-subdevs-per-proc gpus-per-proc memory-alloc-kinds order-nodes output-from rankmap
     topolib""",
 )
-_INTEL = counted(
+_INTEL = value_counts(
     """aps check-mpi gdb ilp64 mps nolocal noconf prepend-timestamp print-rank-map prot rr
     silent-abort trace trace-collectives trace-imbalance trace-pt2pt tv""",
     """bootstrap-exec-args branch-count cpu-bind envexcl gdb-args gdba genvexcl gtool gtoolfile

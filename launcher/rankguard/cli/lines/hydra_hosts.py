@@ -81,7 +81,7 @@ def translate(line: Line, found: Translation, is_intel: bool) -> None:
     if not is_plain:
         found.set("hosts", machines, first.flag)
         for option in options:
-            # To Intel's, -host is one program's, and -hosts is the job's.
+            # In Intel MPI, -host applies to one program, and -hosts to the whole job.
             spelling = "-host" if option.flag.lstrip("-") == "host" else f"-{option.name}"
             option.flag = _SPELLINGS.get(option.name, spelling)
         return

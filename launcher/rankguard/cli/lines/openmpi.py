@@ -8,13 +8,13 @@ import shutil
 from dataclasses import replace
 
 from rankguard.cli.lines import advice, openmpi_hosts, remote_shell, variables
-from rankguard.cli.lines.syntax import Dialect, Line, Option, counted, split
+from rankguard.cli.lines.syntax import Dialect, Line, Option, split, value_counts
 from rankguard.cli.lines.translation import Translation
 from rankguard.job.errors import JobError
 from rankguard.job.textfile import read_text
 
 # Both versions' options: one that the version lacks is passed on, for mpirun to say so.
-_VALUES = counted(
+_VALUES = value_counts(
     """allow-run-as-root bind-to-core bind-to-socket bycore bynode byslot continuous debug
     debug-daemons debug-daemons-file debug-devel disable-recovery display-allocation display-comm
     display-comm-finalize display-devel-allocation display-devel-map display-diffable-map

@@ -89,8 +89,8 @@ class Dialect:
         return name in self.values or name in self.synonyms
 
 
-def counted(none: str, one: str, two: str = "") -> dict[str, int]:
-    """For `Dialect.values`: the names of the options that take so many values."""
+def value_counts(none: str, one: str, two: str = "") -> dict[str, int]:
+    """Builds `Dialect.values` from the names of the options that take no, one and two values."""
     return {name: count for count, names in enumerate((none, one, two)) for name in names.split()}
 
 

@@ -41,7 +41,7 @@ class _Parser(argparse.ArgumentParser):
         raise JobError("torchrun", f"{message}. See `torchrun --help`.")
 
 
-class _Note(argparse.Action):
+class _RecordFlag(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, typed: Any = None) -> None:
         if self.dest == "help":
             raise Question("--help")
@@ -53,9 +53,9 @@ def _parser() -> _Parser:
     for name in (*_VALUES, *_FLAGS_ONLY, *_SWITCHES):
         count = 0 if name in _SWITCHES else None
         parser.add_argument(
-            f"--{name}", *_SHORT.get(name, ()), dest=name, action=_Note, nargs=count
+            f"--{name}", *_SHORT.get(name, ()), dest=name, action=_RecordFlag, nargs=count
         )
-    parser.add_argument("--help", "-h", action=_Note, nargs=0)
+    parser.add_argument("--help", "-h", action=_RecordFlag, nargs=0)
     parser.add_argument("command", nargs=argparse.REMAINDER)
     return parser
 

@@ -143,7 +143,10 @@ def _draw_job(chart: Chart, found: Report) -> None:
 
 
 def _wide_columns(chart: Chart, own: Ledger, launch_s: float) -> Iterator[tuple[float, Column]]:
-    """Each with its start. The last is never joined, since it shows how the attempt ended."""
+    """Joins columns until each is wide enough to draw, and yields each with its start time.
+
+    The last is never joined, since it shows how the attempt ended.
+    """
     start_s, held = 0.0, None
     for column in own.columns:
         if held and column is own.columns[-1]:

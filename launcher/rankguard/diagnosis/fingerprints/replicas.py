@@ -23,7 +23,10 @@ class Cause(Enum):
 
 @dataclass(frozen=True)
 class Divergence:
-    """`ranks` are outside the largest set of equal replicas, or of several, the lowest rank's."""
+    """`ranks` are outside the largest set of equal replicas.
+
+    If several sets are as large, the one with the lowest rank counts as the largest.
+    """
 
     ranks: tuple[int, ...]
     cause: Cause
@@ -41,7 +44,7 @@ class Divergence:
 
 @dataclass
 class _Series:
-    """The samples of one depth: glances, or whole ones."""
+    """The samples of one kind: glances, which read a few elements a variable, or whole ones."""
 
     pending: dict[int, dict[int, Weights]] = field(default_factory=dict)
     first: int | None = None

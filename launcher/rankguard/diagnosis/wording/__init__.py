@@ -51,7 +51,7 @@ def render(fact: facts.Fact, snapshot: Snapshot) -> Verdict:
 
 
 def render_barely(fact: facts.Fact) -> Verdict:
-    """For when `render` fails."""
+    """A minimal verdict, which is used if `render` fails."""
     named = f" for {ranks_text(fact.ranks)}" if fact.ranks else ""
     summary = f"The verdict is {fact.kind}{named}."
     return Verdict(fact.kind, summary, "Read the logs and the stacks.", fact.ranks)

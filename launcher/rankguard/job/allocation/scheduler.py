@@ -66,7 +66,7 @@ class Queue:
 class Scheduler:
     title: str
     hosts: Callable[[Environ], tuple[Host, ...]]  # It gives none outside an allocation.
-    scope: Callable[[str, Environ], Scope | None]  # It gives None for a variable of another's.
+    scope: Callable[[str, Environ], Scope | None]  # It gives None if the variable is not its own.
     # Hosts are reached by a step if there is one, or else by the remote shell, or else by SSH.
     step: Callable[[str, Environ], Step | None] = lambda host, environ: None
     remote_shell: Callable[[Environ], tuple[str, ...]] = lambda environ: ()

@@ -19,7 +19,7 @@ from rankguard.job.errors import JobError, quoted
 from rankguard.job.hosts import MAX_HOSTS, expand, split_list
 from rankguard.job.schema import Host
 
-# By these, MPI libraries and frameworks conclude that srun started them, and take their rank.
+# MPI libraries and frameworks that see these conclude that srun started them, and read their rank.
 # SLURM_STEP_ID stays: it tells the shim that Slurm signals every process itself.
 _OF_A_TASK = [
     f"SLURM_{name}"

@@ -55,7 +55,7 @@ def _grants(variables: frozenset[tuple[str, str]]) -> dict[str, Grant]:
 
 
 def granted(environ: Environ) -> dict[str, Grant]:
-    """By node. The controller is asked once."""
+    """The job's grant on each node. The controller is asked only once."""
     return _grants(frozenset(environ.items())) if "SLURM_JOB_ID" in environ else {}
 
 
