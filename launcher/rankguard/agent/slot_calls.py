@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from rankguard.agent.slot_digest import Process
 from rankguard.wire import slot
+from rankguard.wire.frozen import frozen
 from rankguard.wire.kinds import CallKind
 from rankguard.wire.report import ANY, Buffer, Call, Progress, RankReport, Traffic, Wait
 from rankguard.wire.slot import CallRecord, SlotReader
@@ -78,7 +79,7 @@ def _progress(row: tuple[int, ...], open_calls: Counter[int], are_all_shown: boo
     return Progress(group, issued, issued - open_calls[group] if are_all_shown else None)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Calls:
     process: Process
     two_sided: set[int]

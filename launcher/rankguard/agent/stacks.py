@@ -12,12 +12,13 @@ import struct
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any, Iterable, Sequence
 
 from rankguard.agent import processes, tools
 from rankguard.wire import stack_dump
+from rankguard.wire.frozen import frozen
 from rankguard.wire.report import Frame, Thread
 from rankguard.wire.sources import is_user_file, short_path
 
@@ -38,7 +39,7 @@ _forcing: dict[str, threading.Lock] = {}
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     pid: int
     roots: Sequence[str] = ()  # The user's files are named relative to these.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -15,6 +14,7 @@ from rankguard.runs import accounts, stored
 from rankguard.runs.accounts import Accounts, AttemptFacts
 from rankguard.runs.directory import RunDirectory
 from rankguard.runs.errors import DamagedFileError
+from rankguard.wire.frozen import frozen
 from rankguard.wire.ranges import counted
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ _MOST_DAMAGE_SHOWN = 10
 _MOST_WARNINGS_SHOWN = 20  # This is for each attempt.
 
 
-@dataclass(frozen=True)
+@frozen
 class Warned:
     time: float
     attempt: int
@@ -31,7 +31,7 @@ class Warned:
     message: str
 
 
-@dataclass(frozen=True)
+@frozen
 class AttemptReport:
     facts: AttemptFacts
     verdict: stored.Verdict | None
@@ -39,7 +39,7 @@ class AttemptReport:
     timeline: stored.Timeline | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Report:
     run: str
     state: str

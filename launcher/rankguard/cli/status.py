@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from rankguard.cli.spending import spending_json, spending_text
 from rankguard.cli.text import printable, table
 from rankguard.runs import accounts, stored
 from rankguard.runs.directory import RunDirectory
+from rankguard.wire.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Standing:
     run: str
     live: bool

@@ -8,11 +8,12 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import BinaryIO
 
 from rankguard.cluster.ignoring import Ignoring
 from rankguard.wire import codec, project
+from rankguard.wire.frozen import frozen
 from rankguard.wire.uploads import Entry
 
 MOST_ENTRIES = 50_000
@@ -27,7 +28,7 @@ class SnapshotError(Exception):
         self.advice = advice
 
 
-@dataclass(frozen=True)
+@frozen
 class Snapshot:
     entries: tuple[Entry, ...]  # A folder comes before what it holds.
     offsets: tuple[int, ...]  # Each entry's bytes start here, in the file of contents.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from enum import Enum, auto
 
 from rankguard.diagnosis.fingerprints.replicas import Divergence
@@ -11,44 +10,45 @@ from rankguard.diagnosis.graph.culprits import Held
 from rankguard.diagnosis.graph.drift import Drift, Surplus
 from rankguard.diagnosis.graph.messages import NearMiss
 from rankguard.diagnosis.known_errors import KnownError
+from rankguard.wire.frozen import frozen
 from rankguard.wire.kinds import Kind
 from rankguard.wire.report import Call, Exit, Failure, Phase, Wait, World
 
 
-@dataclass(frozen=True)
+@frozen
 class Fact:
     kind: Kind
     ranks: tuple[int, ...]  # These are at fault, as far as the evidence shows.
 
 
-@dataclass(frozen=True)
+@frozen
 class Finished(Fact):
     step: int | None
 
 
-@dataclass(frozen=True)
+@frozen
 class HostsLost(Fact):
     hosts: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class LauncherEnded(Fact):
     exit: Exit
     hosts: tuple[str, ...]  # Its message names these.
     all_started: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Misplaced(Fact):
     started_on: Mapping[int, str]
 
 
-@dataclass(frozen=True)
+@frozen
 class WrongWorld(Fact):
     world: World  # This is what the first of the ranks sees.
 
 
-@dataclass(frozen=True)
+@frozen
 class ResumedDifferently(Fact):
     directory: str
     found: Mapping[str, list[int]]  # The ranks that found each checkpoint, or none.
@@ -63,7 +63,7 @@ class How(Enum):
     REFUSED = auto()  # It was in hvd.join. The message is the operation that others then began.
 
 
-@dataclass(frozen=True)
+@frozen
 class Cause:
     """Ranks with equal causes failed alike."""
 
@@ -73,7 +73,7 @@ class Cause:
     where: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Failed:
     rank: int
     age_s: float
@@ -91,20 +91,20 @@ class Failed:
         return self.known is not None and self.known.from_peer
 
 
-@dataclass(frozen=True)
+@frozen
 class RanksFailed(Fact):
     first: Failed
     later: tuple[Failed, ...]  # These failed in other ways.
     peer_unknown: bool = False  # True if all are victims, and it is not known of whom.
 
 
-@dataclass(frozen=True)
+@frozen
 class ProvedByGuard(Fact):
     first: Failure
     own: Failure  # This is the first blamed rank's, if it has one.
 
 
-@dataclass(frozen=True)
+@frozen
 class UnevenBatches(Fact):
     counts: dict[int, int]
     unfinished: Mapping[int, int]  # These counts are only lower bounds.
@@ -112,7 +112,7 @@ class UnevenBatches(Fact):
     step: int
 
 
-@dataclass(frozen=True)
+@frozen
 class LeftWhileNeeded(Fact):
     """The ranks left, or froze, and `victims` then failed."""
 
@@ -121,7 +121,7 @@ class LeftWhileNeeded(Fact):
     surplus: Surplus | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class LeftWhileAwaited(Fact):
     waiters: tuple[int, ...]
     call: Call | None  # None means that they wait for it to join.
@@ -132,7 +132,7 @@ class LeftWhileAwaited(Fact):
     also_held: tuple[Held, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Mismatch(Fact):
     sides: tuple[tuple[int, ...], ...]  # The largest is last.
     calls: Mapping[int, Call]
@@ -141,13 +141,13 @@ class Mismatch(Fact):
     surplus: Surplus | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class BuffersDiffer(Fact):
     sides: tuple[tuple[int, ...], ...]  # The largest is last.
     calls: Mapping[int, Call]
 
 
-@dataclass(frozen=True)
+@frozen
 class JoinUnsupported(Fact):
     """The ranks are in `hvd.join`, which cannot stand in for them in `call`."""
 
@@ -155,7 +155,7 @@ class JoinUnsupported(Fact):
     call: Call
 
 
-@dataclass(frozen=True)
+@frozen
 class Link:
     """Ranks of a cycle that wait alike."""
 
@@ -167,7 +167,7 @@ class Link:
     near_miss: NearMiss | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Deadlock(Fact):
     members: tuple[int, ...]
     links: tuple[Link, ...]  # The first has the first of the blamed ranks. A long cycle is cut.
@@ -190,7 +190,7 @@ class Doing(Enum):
     ASLEEP = auto()
 
 
-@dataclass(frozen=True)
+@frozen
 class Stalled(Fact):
     lasted_s: float
     doing: Doing  # This is about the first of the ranks.
@@ -203,7 +203,7 @@ class Stalled(Fact):
     delivered: tuple[int, ...] = ()  # These are not named, since they have sent their messages.
 
 
-@dataclass(frozen=True)
+@frozen
 class NotJoined(Fact):
     lasted_s: float
     doing: Doing
@@ -211,24 +211,24 @@ class NotJoined(Fact):
     all_waiting: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class LongPhase(Fact):
     phase: Phase
     doing: Doing
 
 
-@dataclass(frozen=True)
+@frozen
 class Lingering(Fact):
     lasted_s: float
     in_shutdown: bool  # False if the script's own threads or exit handlers still run.
 
 
-@dataclass(frozen=True)
+@frozen
 class StaleCheckpoint(Fact):
     age_s: float
     step: int | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Diverged(Fact):
     found: Divergence

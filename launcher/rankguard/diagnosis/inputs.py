@@ -8,9 +8,9 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 
+from rankguard.wire.frozen import frozen
 from rankguard.wire.report import Child, Evidence, Frame, Thread
 
 # The patterns here match `file:function`.
@@ -23,7 +23,7 @@ _KERAS = r"keras/.*(data_utils|py_dataset_adapter)\.py"
 _HANDS_OVER = re.compile(r"(^|/)(queue|multiprocessing/(queues|connection))\.py:(put|send)$")
 
 
-@dataclass(frozen=True)
+@frozen
 class _Loader:
     taker: str  # A thread that waits for a batch is in this call.
     maker: str = ""  # A worker that makes one is in this. If empty, it is one that `feeds`.
@@ -44,7 +44,7 @@ _LOADERS = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Input:
     """What a step waits for."""
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from statistics import median, median_high
 
+from rankguard.wire.frozen import frozen
 from rankguard.wire.profiles import JobProfile, RankProfile, Role
 from rankguard.wire.report import Frame
 
@@ -16,7 +16,7 @@ _CHANCE = 2  # By chance alone, shares of n samples can differ by this much over
 _WAITING = (Role.WAITS, Role.GRAPH)
 
 
-@dataclass(frozen=True)
+@frozen
 class Row:
     frame: Frame
     role: Role

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 
 from rankguard.diagnosis.fingerprints.replicas import Divergence
+from rankguard.wire.frozen import frozen
 from rankguard.wire.report import Evidence, Exit, RankReport
 
 
-@dataclass(frozen=True)
+@frozen
 class Limits:
     """Seconds. None is `auto`, and infinity is `off`."""
 
@@ -25,7 +26,7 @@ class Limits:
     stop_after: float = 600.0
 
 
-@dataclass(frozen=True)
+@frozen
 class HostState:
     report_age_s: float = 0.0
     silent: bool = False
@@ -37,7 +38,7 @@ class HostState:
     outage_s: float = 0.0  # The last outage took this long.
 
 
-@dataclass(frozen=True)
+@frozen
 class Snapshot:
     ranks: tuple[RankReport, ...]  # A report's index is its rank.
     host_of: tuple[str, ...]

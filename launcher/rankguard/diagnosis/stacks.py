@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import takewhile
 
 from rankguard.diagnosis.inputs import awaited_input, innermost_own
 from rankguard.diagnosis.native import mpi_call, own_native_frame
 from rankguard.diagnosis.state import RankState, state_of, wait_of
+from rankguard.wire.frozen import frozen
 from rankguard.wire.report import Evidence, Frame, RankReport, Thread, Wait
 from rankguard.wire.torch import FOR_LOG
 
 
-@dataclass(frozen=True)
+@frozen
 class Position:
     ranks: tuple[int, ...]
     where: str
@@ -22,7 +23,7 @@ class Position:
     condition: str
 
 
-@dataclass(frozen=True)
+@frozen
 class MergedStack:
     ranks: tuple[int, ...]
     threads: tuple[str, ...]

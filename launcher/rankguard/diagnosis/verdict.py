@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from rankguard.diagnosis.snapshot import Snapshot
 from rankguard.diagnosis.stacks import Position
+from rankguard.wire.frozen import frozen
 from rankguard.wire.kinds import Kind
 from rankguard.wire.ranges import ranks_text
 
 
-@dataclass(frozen=True)
+@frozen
 class CycleRow:
     """`ranks` wait for all of `awaited`, or for any one."""
 
@@ -23,7 +23,7 @@ class CycleRow:
     note: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Verdict:
     kind: Kind
     summary: str

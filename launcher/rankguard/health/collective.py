@@ -6,7 +6,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from rankguard.health import script, software
 from rankguard.health.context import Context
@@ -14,6 +14,7 @@ from rankguard.health.finding import Finding, Status
 from rankguard.job.load import LoadedJob
 from rankguard.job.schema import Host
 from rankguard.wire import codec
+from rankguard.wire.frozen import frozen
 from rankguard.wire.probes import ALLREDUCE_PREFIX, AllreduceTimes
 from rankguard.wire.ranges import counted
 
@@ -27,7 +28,7 @@ _SLOW_LATENCY_US = 20_000
 _ODD_FACTOR = 4
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     problem: str = ""
     crashed_hosts: tuple[str, ...] = ()

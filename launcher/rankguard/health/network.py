@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from rankguard.cluster import ANSWER_DEADLINE_S, Cluster
 from rankguard.health import routes
@@ -12,6 +12,7 @@ from rankguard.health.finding import Finding, contained, folded, unanswered
 from rankguard.health.routes import Pair
 from rankguard.plan.launchers import backend
 from rankguard.plan.model import Route
+from rankguard.wire.frozen import frozen
 from rankguard.wire.probes import Dial, Listen, Listener, StopListening
 
 NAME = "network.connections"
@@ -22,7 +23,7 @@ _FIREWALL = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Networks:
     findings: list[Finding]
     control: Route = field(default_factory=Route)

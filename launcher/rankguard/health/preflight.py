@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from rankguard.cluster import Cluster
 from rankguard.health import basics, gpu_driver, network, upload
@@ -15,10 +15,11 @@ from rankguard.plan.launchers import backend
 from rankguard.plan.model import Placement
 from rankguard.plan.placement import offered
 from rankguard.remote.fleet import Answers
+from rankguard.wire.frozen import frozen
 from rankguard.wire.probes import Facts
 
 
-@dataclass(frozen=True)
+@frozen
 class Preflight:
     findings: list[Finding]
     hosts: tuple[Host, ...] = ()  # These answered, and have `slots: auto` settled.

@@ -11,11 +11,11 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from rankguard.health.finding import Finding, folded
 from rankguard.wire import WireError, codec
+from rankguard.wire.frozen import frozen
 from rankguard.wire.ranges import counted
 
 NAME = "host.record"
@@ -24,7 +24,7 @@ _KEPT_DAYS = 30
 _MOST_A_HOST = 100
 
 
-@dataclass(frozen=True)
+@frozen
 class Blame:
     time: float = 0.0
     run: str = ""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 from rankguard.cluster import Cluster
 from rankguard.health import (
@@ -32,6 +31,7 @@ from rankguard.health.finding import (
 )
 from rankguard.health.preflight import meet_hosts
 from rankguard.job.schema import Host
+from rankguard.wire.frozen import frozen
 
 Check = Callable[[Context], list[Finding]]
 
@@ -72,7 +72,7 @@ _NEED_A_NETWORK = (network.NAME, "network.mtu", "network.proxies", collective.NA
 NAMES = (*_PREREQUISITES, upload.NAME, "software.command", SCRIPT_CHECK, *CHECKS, collective.NAME)
 
 
-@dataclass(frozen=True)
+@frozen
 class Selection:
     """Names of checks, or of groups such as `network`."""
 
@@ -84,7 +84,7 @@ class Selection:
         return words.isdisjoint(self.skip) and (not self.only or not words.isdisjoint(self.only))
 
 
-@dataclass(frozen=True)
+@frozen
 class Survey:
     findings: list[Finding]
     passed: tuple[Host, ...]

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from rankguard.job.schema import Job
 from rankguard.plan import mpi_args
+from rankguard.wire.frozen import frozen
 
 _LONGEST_HOST_ARGUMENT = 2000
 
 
-@dataclass(frozen=True)
+@frozen
 class Placement:
     rank: int
     host: str
@@ -20,7 +21,7 @@ class Placement:
     local_size: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Programs:
     """The launchers, on the host where they run."""
 
@@ -32,7 +33,7 @@ class Programs:
     is_as_typed: bool = False  # If true, the job stands for a line that says a plain `mpirun`.
 
 
-@dataclass(frozen=True)
+@frozen
 class Route:
     """A network: each host's interface and address on it."""
 
@@ -41,7 +42,7 @@ class Route:
     selector: str = "lo"  # This names the network to Open MPI: one interface, or subnets.
 
 
-@dataclass(frozen=True)
+@frozen
 class Launch:
     job: Job
     placements: tuple[Placement, ...]
@@ -102,7 +103,7 @@ class Launch:
         return [file_flag, f"{self.scratch}/hosts"], {"hosts": text}
 
 
-@dataclass(frozen=True)
+@frozen
 class Command:
     argv: list[str]  # This is empty where the agents start the ranks.
     env: dict[str, str] = field(default_factory=dict)

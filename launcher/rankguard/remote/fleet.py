@@ -19,6 +19,7 @@ from rankguard.remote import bundle, pacing, shells, ssh
 from rankguard.remote.errors import UnreachableError, explain
 from rankguard.remote.link import Link, News, Redialled
 from rankguard.remote.streams import ProcessStream, Stream, drained
+from rankguard.wire.frozen import frozen
 from rankguard.wire.messages import Acknowledge
 from rankguard.wire.request import Request
 from rankguard.wire.terms import TOKENS
@@ -40,7 +41,7 @@ class InterruptedWaitError(Exception):
     """The run was told to stop while it waited for hosts."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     """How to reach a host: over SSH, through a step or a remote shell, or (none) directly."""
 

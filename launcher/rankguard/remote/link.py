@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rankguard.remote.streams import Stream
@@ -18,6 +17,7 @@ from rankguard.remote.unfolding import MissedUpdateError, Unfolder
 from rankguard.wire import WireError, codec
 from rankguard.wire.control import Status, Update
 from rankguard.wire.fingerprints import Fingerprints
+from rankguard.wire.frozen import frozen
 from rankguard.wire.kinds import WarningCode
 from rankguard.wire.launch import DaemonEnded, DaemonWanted
 from rankguard.wire.messages import (
@@ -42,12 +42,12 @@ _COMPLAINT_CHARS = 8192
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@frozen
 class Closed:
     """The agent has ended, or the connection has."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Redialled:
     """A new agent has answered in place of an earlier one."""
 

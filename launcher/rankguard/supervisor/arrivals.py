@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from rankguard.cluster import ANSWER_DEADLINE_S, Cluster
 from rankguard.diagnosis.verdict import hosts_text, seconds
 from rankguard.remote.fleet import InterruptedWaitError
 from rankguard.supervisor.clock import Clock
+from rankguard.wire.frozen import frozen
 from rankguard.wire.kinds import Safeguards
 from rankguard.wire.launch import ListArrivals
 
@@ -25,7 +25,7 @@ class NeverStartedError(LaunchError):
     """The launcher is still there, and its time is up."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Onlooker:
     """Whoever has asked for a launch, and is kept waiting by it."""
 

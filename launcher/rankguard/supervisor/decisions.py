@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import islice
 
 from rankguard.diagnosis.activity import lacks_native_stacks, lacks_stacks
@@ -18,6 +18,7 @@ from rankguard.diagnosis.verdict import Verdict, seconds, sentence
 from rankguard.supervisor import second_look
 from rankguard.supervisor.second_look import Look
 from rankguard.supervisor.stopping import Stop
+from rankguard.wire.frozen import frozen
 from rankguard.wire.kinds import Kind
 from rankguard.wire.ranges import counted, ranks_text
 
@@ -31,7 +32,7 @@ _MOST_UNGUARDED_EXAMINED = 64
 _NATIVE_HURRIED_S, _NATIVE_AT_LEISURE_S = 0.7, 10.0
 
 
-@dataclass(frozen=True)
+@frozen
 class Policy:
     only_warn: bool = False
     nudge: bool = False
@@ -40,7 +41,7 @@ class Policy:
     rehearses: bool = False  # The job is to be killed once it has steps that a restart would redo.
 
 
-@dataclass(frozen=True)
+@frozen
 class State:
     policy: Policy
     verdict: Verdict | None = None  # The ranks are being nudged or examined over this.
@@ -52,14 +53,14 @@ class State:
     released: int = 0  # This many ranks had exited at the last `Release`.
 
 
-@dataclass(frozen=True)
+@frozen
 class Seen:
     snapshot: Snapshot
     stop: Stop = field(default_factory=Stop)
     absent_s: float = 0.0  # The supervisor was not running for this long, just before.
 
 
-@dataclass(frozen=True)
+@frozen
 class Examined:
     """The answer to `Examine`."""
 
@@ -67,21 +68,21 @@ class Examined:
     look: Look
 
 
-@dataclass(frozen=True)
+@frozen
 class Dissected:
     """The answer to `Dissect`."""
 
     snapshot: Snapshot
 
 
-@dataclass(frozen=True)
+@frozen
 class Examine:
     """Takes stacks in a way that is harmless, and then new reports."""
 
     look: Look
 
 
-@dataclass(frozen=True)
+@frozen
 class Dissect:
     """Adds what the first look missed of doomed ranks."""
 
@@ -91,33 +92,33 @@ class Dissect:
     native_s: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Nudge:
     ranks: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class TellOfNudge:
     ranks: tuple[int, ...]
     worked: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Terminate:
     grace_s: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Release:
     """Lets the launcher see the exits so far, and do what it would do without us."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Overrule:
     verdict: Verdict
 
 
-@dataclass(frozen=True)
+@frozen
 class Conclude:
     verdict: Verdict
 

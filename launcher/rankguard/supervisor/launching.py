@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
 from rankguard.cluster import ANSWER_DEADLINE_S, Cluster
@@ -25,6 +25,7 @@ from rankguard.supervisor.arrivals import LaunchError, Onlooker, await_placement
 from rankguard.supervisor.clock import Clock
 from rankguard.supervisor.legacy import Legacy
 from rankguard.wire.control import Assign, Prepare, StartLauncher, StartRanks
+from rankguard.wire.frozen import frozen
 from rankguard.wire.launch import FindSettings
 from rankguard.wire.probes import FindFreePorts
 
@@ -34,7 +35,7 @@ _OBJECTS_A_RANK = 40
 _NO_ONE, _NOTHING = Onlooker(), Legacy()
 
 
-@dataclass(frozen=True)
+@frozen
 class Launched:
     """All that is needed to watch an attempt, or to take it over."""
 

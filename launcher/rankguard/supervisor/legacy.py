@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from rankguard.diagnosis.fingerprints.comparer import Comparer
 from rankguard.diagnosis.fingerprints.resume import Trace, with_origin
 from rankguard.diagnosis.verdict import Verdict
+from rankguard.wire.frozen import frozen
 from rankguard.wire.spec import GuardSettings
 
 
-@dataclass(frozen=True)
+@frozen
 class Legacy:
     ranks: int = 0  # The attempt that made `traces` had this many.
     traces: dict[int, Trace] = field(default_factory=dict)

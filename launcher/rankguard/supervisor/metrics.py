@@ -19,6 +19,7 @@ from rankguard.runs import bookkeeping, stored
 from rankguard.runs.directory import RunDirectory
 from rankguard.runs.ledger import Ledger
 from rankguard.supervisor.writer import Writer
+from rankguard.wire.frozen import frozen
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -31,7 +32,7 @@ _MOST_MOMENTS = 120
 _MOST_RANKS_LISTED = 256
 
 
-@dataclass(frozen=True)
+@frozen
 class _Reading:
     """What only a live attempt has."""
 

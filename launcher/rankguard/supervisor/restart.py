@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 
 from rankguard.diagnosis.verdict import Verdict, hosts_text
+from rankguard.wire.frozen import frozen
 from rankguard.wire.kinds import Kind
 
 _AT_ONCE_S = 30
@@ -22,14 +22,14 @@ _OF_THE_SCRIPT = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Ended:
     verdict: Verdict
     duration_s: float
     hosts: tuple[str, ...]  # This is empty if it was never launched.
 
 
-@dataclass(frozen=True)
+@frozen
 class Decision:
     restart: bool
     reason: str = ""  # If there is no restart, this says why.
@@ -37,7 +37,7 @@ class Decision:
     replace: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Sequel:
     """What follows a verdict, as a notification tells it."""
 

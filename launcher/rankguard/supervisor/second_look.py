@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from rankguard.diagnosis.snapshot import Snapshot
 from rankguard.diagnosis.verdict import Verdict
+from rankguard.wire.frozen import frozen
 
 _FEW_HOSTS = 16
 _MOST_POSITIONS = 6
 _BYSTANDERS = 3
 
 
-@dataclass(frozen=True)
+@frozen
 class Look:
     """The hosts that are asked for their ranks' stacks, and those asked for a fresh report."""
 

@@ -11,6 +11,7 @@ from rankguard.diagnosis.snapshot import HostState, Limits, Snapshot
 from rankguard.diagnosis.verdict import seconds
 from rankguard.supervisor.pace import Pace
 from rankguard.wire.control import Status
+from rankguard.wire.frozen import frozen
 from rankguard.wire.kinds import Stage
 from rankguard.wire.report import Exit, RankReport
 
@@ -27,7 +28,7 @@ def tick_s(ranks: int) -> float:
     return max(0.25, min(ranks / _EASY_REPORTS_PER_S, _LONG_TICK_S), ranks / _MOST_REPORTS_PER_S)
 
 
-@dataclass(frozen=True)
+@frozen
 class Learnt:
     """What a new supervisor could not tell from the reports that it will get."""
 

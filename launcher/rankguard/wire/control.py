@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from rankguard.wire.frozen import frozen
 from rankguard.wire.report import Exit, HostEvidence, LibraryReports, RankReport
 from rankguard.wire.request import Request
 from rankguard.wire.spec import CommandSpec, RankSpec
 
 
-@dataclass(frozen=True)
+@frozen
 class LeaseTerms:
     """How long a host keeps the job's processes without word from the supervisor."""
 
@@ -19,7 +20,7 @@ class LeaseTerms:
     lenient: bool = False  # If true, the launcher's daemon holds it too, as under bare mpirun.
 
 
-@dataclass(frozen=True)
+@frozen
 class Status:
     """An agent makes this several times a second. Without an attempt, it only shows life."""
 
@@ -32,7 +33,7 @@ class Status:
     vanished: bool = False  # Ranks that it was told to adopt were gone.
 
 
-@dataclass(frozen=True)
+@frozen
 class Update:
     """A status as it travels: what differs from the one before it on the same connection."""
 
@@ -46,7 +47,7 @@ class Update:
     changes: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@frozen
 class Prepare(Request[None]):
     attempt: str
     tick_s: float
@@ -61,19 +62,19 @@ class Prepare(Request[None]):
     daemon_paths: dict[str, str] = field(default_factory=dict)  # These lead the host's own.
 
 
-@dataclass(frozen=True)
+@frozen
 class Assign(Request[None]):
     """Replaces the order, once it is known which ranks the host has."""
 
     order: Prepare
 
 
-@dataclass(frozen=True)
+@frozen
 class StartRanks(Request[None]):
     """Has the agent start its ranks, with no launcher."""
 
 
-@dataclass(frozen=True)
+@frozen
 class StartLauncher(Request[None]):
     argv: tuple[str, ...]
     env: dict[str, str]
@@ -83,7 +84,7 @@ class StartLauncher(Request[None]):
     echoes_ranks: bool = False  # If true, its output is only logged, since it repeats theirs.
 
 
-@dataclass(frozen=True)
+@frozen
 class Adopt(Request[None]):
     """Takes over an attempt from an earlier agent. `running` are the ranks known to be there."""
 
@@ -91,12 +92,12 @@ class Adopt(Request[None]):
     running: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Report(Request[Update]):
     """Asks for a status at once, with every rank's recent calls. The answer builds on nothing."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Examine(Request[HostEvidence]):
     """Takes stacks, or with `native_s` the native frames of spinning threads."""
 
@@ -107,36 +108,36 @@ class Examine(Request[HostEvidence]):
     doomed: bool = False  # The job is being stopped, so means that could harm it are allowed.
 
 
-@dataclass(frozen=True)
+@frozen
 class AskLibraries(Request[LibraryReports]):
     """It is only for a job that is being stopped, since the libraries take their own locks."""
 
     torch_ranks: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Nudge(Request[None]):
     ranks: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Terminate(Request[None]):
     """Sends the ranks a signal."""
 
     signal: str = "SIGTERM"
 
 
-@dataclass(frozen=True)
+@frozen
 class Release(Request[None]):
     """Lets the launcher see the exit of each rank whose command has ended."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Halt(Request["dict[int, int]"]):
     """Kills the commands but not their shims. Answers with the length of each rank's output."""
 
 
-@dataclass(frozen=True)
+@frozen
 class End(Request["tuple[int, ...]"]):
     """Ends every process of the job, and answers with those that would not die."""
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Union, get_args
 
 from rankguard.wire.codec import Lines
+from rankguard.wire.frozen import frozen
 from rankguard.wire.kinds import Word
 from rankguard.wire.request import Request
 
@@ -34,7 +34,7 @@ class Basis(Word):
     DECLARED = "declared"  # The script says so, or averages in a way of its own.
 
 
-@dataclass(frozen=True)
+@frozen
 class Model:
     """Weights that some ranks keep in step. `key` is the same on all of them."""
 
@@ -47,7 +47,7 @@ class Model:
     after_join: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Weights:
     model: int
     update: int  # This many updates came before.
@@ -58,14 +58,14 @@ class Weights:
     saves: int = 0  # This many checkpoints came before.
 
 
-@dataclass(frozen=True)
+@frozen
 class Forgiven:
     """The model has been broadcast again, so what differed until now does not count."""
 
     model: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Batch:
     model: int
     update: int
@@ -82,7 +82,7 @@ class Anchor(Word):
     EPOCH = "epoch"
 
 
-@dataclass(frozen=True)
+@frozen
 class Mark:
     """The place of a save, or of a resume. The pass with this index comes next."""
 
@@ -92,7 +92,7 @@ class Mark:
     saves: int = 0  # For a checkpoint that this process saved, this counts up to and with it.
 
 
-@dataclass(frozen=True)
+@frozen
 class Pass:
     """One training step, or one micro-batch of it."""
 
@@ -110,7 +110,7 @@ KINDS = get_args(Fingerprint)
 FINGERPRINTS: Lines[Fingerprint] = Lines(*KINDS)
 
 
-@dataclass(frozen=True)
+@frozen
 class Fingerprints:
     """What one rank has noted lately. A new agent may send some of it again."""
 
@@ -120,7 +120,7 @@ class Fingerprints:
     lines: tuple[bytes, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class ReadKeptBatch(Request[bytes]):
     """Answers with a piece of the batch that the rank has kept, and with nothing past its end."""
 

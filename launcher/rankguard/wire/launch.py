@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from rankguard.wire.frozen import frozen
 from rankguard.wire.request import Request
 from rankguard.wire.spec import CommandSpec
 
@@ -11,13 +10,13 @@ from rankguard.wire.spec import CommandSpec
 WANTED, BELL = "wanted", "bell"
 
 
-@dataclass(frozen=True)
+@frozen
 class FoundProgram:
     path: str = ""
     output: str = ""
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class FindProgram(Request[FoundProgram]):
     """Looks on `path` before the host's own PATH, and runs what it finds with any `arguments`."""
 
@@ -26,7 +25,7 @@ class FindProgram(Request[FoundProgram]):
     arguments: tuple[str, ...] = ()
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class FindSettings(Request["tuple[str, ...]"]):
     """Answers with the names of the MPI and NCCL settings that a rank would find on the host."""
 
@@ -35,7 +34,7 @@ class FindSettings(Request["tuple[str, ...]"]):
     files: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class DaemonWanted:
     """The launcher has asked its remote shell to run `command` on `host`."""
 
@@ -46,7 +45,7 @@ class DaemonWanted:
     may_be_old: bool = False  # An earlier agent may have passed it on already.
 
 
-@dataclass(frozen=True)
+@frozen
 class DaemonEnded:
     attempt: str
     id: str
@@ -55,19 +54,19 @@ class DaemonEnded:
     instead: str = ""  # If set, no agent can start it, and the remote shell is to run this command.
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class StartDaemon(Request[None]):
     """It may come twice, and starts one daemon."""
 
     wanted: DaemonWanted
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class AnswerLauncher(Request[None]):
     ended: DaemonEnded
 
 
-@dataclass(frozen=True)
+@frozen
 class Arrivals:
     """The ranks that the launcher has started on a host, and that wait to be told what to run."""
 
@@ -76,12 +75,12 @@ class Arrivals:
     launcher_has_ended: bool = False
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class ListArrivals(Request[Arrivals]):
     pass
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class Feed(Request[int]):
     """Gives a rank its standard input from byte `start` on. The answer is how much it has had."""
 

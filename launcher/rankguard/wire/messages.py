@@ -2,49 +2,49 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, Union
 
 from rankguard.wire import WireError
 from rankguard.wire.codec import Lines
 from rankguard.wire.control import Update
 from rankguard.wire.fingerprints import Fingerprints
+from rankguard.wire.frozen import frozen
 from rankguard.wire.launch import DaemonEnded, DaemonWanted
 from rankguard.wire.report import Alert
 
 MAX_LINE_BYTES = 32 * 1024 * 1024
 
 
-@dataclass(frozen=True)
+@frozen
 class Hello:
     """An agent's first word."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Heartbeat:
     """Renews the lease, as any line from the head does."""
 
 
-@dataclass(frozen=True)
+@frozen
 class StartOver:
     """The head has missed an update, so the next must build on nothing."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Ask:
     id: int
     name: str  # This is the name of a `Request`, and `fields` are its fields.
     fields: Any
 
 
-@dataclass(frozen=True)
+@frozen
 class Answer:
     id: int
     result: Any = None
     error: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Output:
     """Whole lines of a rank. `start` counts the bytes before them, over all of its streams."""
 
@@ -58,7 +58,7 @@ class Output:
         return self.start + len(self.data)
 
 
-@dataclass(frozen=True)
+@frozen
 class Acknowledge:
     """The head has a rank's output up to `end`, so the shim need not hold it any longer."""
 

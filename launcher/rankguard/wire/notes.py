@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Union, get_args
 
 from rankguard.wire import codec
 from rankguard.wire.fingerprints import Fingerprint
+from rankguard.wire.frozen import frozen
 from rankguard.wire.kinds import Stage
 from rankguard.wire.report import Alert, Call, Count, Failure, World
 
 
-@dataclass(frozen=True)
+@frozen
 class Claimed:
     """A process has taken the slot. Earlier notes are another process's."""
 
     ns: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Text:
     """The slot's words hold `id` in place of a line of code, a set of ranks or a phase."""
 
@@ -26,7 +26,7 @@ class Text:
     text: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Members:
     """This stands in for the `Text` of a large and scattered set of ranks."""
 
@@ -34,7 +34,7 @@ class Members:
     packed: bytes  # `ranges.pack` makes it.
 
 
-@dataclass(frozen=True)
+@frozen
 class Operation:
     """The slot's calls hold `id` in place of what every such call has in common."""
 
@@ -42,42 +42,42 @@ class Operation:
     call: Call
 
 
-@dataclass(frozen=True)
+@frozen
 class Reached:
     stage: Stage
     ns: int
     where: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Failed:
     failure: Failure
     ns: int
 
 
-@dataclass(frozen=True)
+@frozen
 class LibraryThreads:
     """MPI or Horovod started these threads, which poll for ever."""
 
     ids: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class HorovodState:
     shut_down: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Serving:
     """The rank has entered tf.distribute.Server.join."""
 
 
-@dataclass(frozen=True)
+@frozen
 class FitEnded:
     stop_training: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Resumed:
     """The checkpoint that was there at the start. The path ends in a slash if there was none."""
 

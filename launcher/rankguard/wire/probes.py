@@ -6,14 +6,15 @@ A request is only made and sent, so it gets none but `__init__`.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from rankguard.wire.frozen import frozen
 from rankguard.wire.kinds import Word
 from rankguard.wire.request import Request
 from rankguard.wire.spec import CommandSpec
 
 
-@dataclass(frozen=True)
+@frozen
 class Interface:
     name: str
     address: str
@@ -23,7 +24,7 @@ class Interface:
     loopback: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Place:
     """Where a directory is stored. Two hosts' places show whether they share it."""
 
@@ -38,13 +39,13 @@ class Place:
 CORRUPT_INFOROM = 14
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuFault:
     status: int | None  # This is nvidia-smi's exit status, or None if it did not finish.
     text: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Facts:
     """What every launch needs to know of a host."""
 
@@ -66,7 +67,7 @@ class Facts:
     workdir_place: Place | None = None
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class GetFacts(Request[Facts]):
     spec: CommandSpec
     script: str | None
@@ -75,18 +76,18 @@ class GetFacts(Request[Facts]):
     count_gpus: bool
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class WriteFiles(Request[None]):
     files: dict[str, str]  # The names are relative to the run's scratch directory.
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class FindFreePorts(Request["tuple[int, ...]"]):
     address: str
     count: int
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class Listen(Request[int]):
     """Tells `name` to callers that know the secret. The answer is the port."""
 
@@ -95,19 +96,19 @@ class Listen(Request[int]):
     lifetime_s: float
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class StopListening(Request[None]):
     pass
 
 
-@dataclass(frozen=True)
+@frozen
 class Listener:
     name: str
     address: str
     port: int
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class Dial(Request["tuple[str, ...]"]):
     """The answer says what went wrong with each listener, and is empty where nothing did."""
 
@@ -116,7 +117,7 @@ class Dial(Request["tuple[str, ...]"]):
     timeout_s: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Resources:
     memory_mb: float
     available_mb: float
@@ -130,24 +131,24 @@ class Resources:
     proxies: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class GetResources(Request[Resources]):
     spec: CommandSpec
     scratch: str
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class ReadClock(Request[float]):
     pass
 
 
-@dataclass(frozen=True)
+@frozen
 class Leftover:
     pid: int
     name: str
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class FindLeftovers(Request["tuple[Leftover, ...]"]):
     """Lists the processes of rankguard jobs whose agent is gone."""
 
@@ -158,12 +159,12 @@ class PySpy(Word):
     DENIED = "denied"
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class TryPySpy(Request[PySpy]):
     hint: str  # This is one more directory to look for it in.
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class LeaveMark(Request[str]):
     """The answer says why the directory cannot be written, and is empty if it can."""
 
@@ -171,32 +172,32 @@ class LeaveMark(Request[str]):
     mark: str
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class FindMarks(Request["tuple[str, ...]"]):
     directory: str
     prefix: str
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class SeeMark(Request[bool]):
     directory: str
     mark: str
     refresh: bool = False
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class RemoveMark(Request[None]):
     directory: str
     mark: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Code:
     digests: dict[str, str] = field(default_factory=dict)
     unseen: tuple[str, ...] = ()  # These folders may hold more than `digests` has.
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class HashCode(Request[Code]):
     """Hashes the project's Python files."""
 
@@ -204,7 +205,7 @@ class HashCode(Request[Code]):
     timeout_s: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Inventory:
     error: str = ""  # If this is set, Python did not run.
     python: str = ""
@@ -214,27 +215,27 @@ class Inventory:
     mpirun_banner: str = ""
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class TakeInventory(Request[Inventory]):
     spec: CommandSpec
     timeout_s: float
 
 
-@dataclass(frozen=True)
+@frozen
 class HorovodBuild:
     error: str = ""
     controllers: tuple[str, ...] = ()
     mpi_library: str = ""
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class ImportHorovod(Request[HorovodBuild]):
     spec: CommandSpec
     timeout_s: float
     module: str = "horovod.tensorflow"
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuState:
     """What nvidia-smi and the kernel log say. The head parses it."""
 
@@ -244,12 +245,12 @@ class GpuState:
     xids: tuple[str, ...] | None = None  # This is None if the kernel log may not be read.
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class GetGpuState(Request["GpuState | None"]):
     """The answer is None where there is no nvidia-smi."""
 
 
-@dataclass(frozen=True)
+@frozen
 class InfinibandPort:
     name: str
     state: str
@@ -262,12 +263,12 @@ class InfinibandPort:
         return self.state.endswith("ACTIVE")
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class ListInfiniband(Request["tuple[InfinibandPort, ...]"]):
     pass
 
 
-@dataclass(frozen=True)
+@frozen
 class AllreduceTimes:
     """Rank 0 of the trial job prints this, on a line that starts with `ALLREDUCE_PREFIX`."""
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from rankguard.wire.frozen import frozen
 from rankguard.wire.kinds import Word
 from rankguard.wire.report import Frame
 from rankguard.wire.request import Request
@@ -18,26 +17,26 @@ class Role(Word):
     HELPS = "helps"  # Another thread, or a child process, is at work there.
 
 
-@dataclass(frozen=True)
+@frozen
 class Line:
     frame: Frame  # This is the user's innermost line, or a library's if there is none.
     role: Role
     share: float
 
 
-@dataclass(frozen=True)
+@frozen
 class RankProfile:
     rank: int
     samples: int = 0
     lines: tuple[Line, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class HostProfile:
     ranks: tuple[RankProfile, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Sample(Request[HostProfile]):
     """No rank is signalled or paused for this."""
 
@@ -45,7 +44,7 @@ class Sample(Request[HostProfile]):
     py_spy: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class JobProfile:
     """The supervisor's answer to `rankguard profile`."""
 

@@ -7,8 +7,7 @@ it works in a process that has no slot yet.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from rankguard.wire.frozen import frozen
 from rankguard.wire.kinds import Word
 from rankguard.wire.request import Request
 
@@ -16,7 +15,7 @@ from rankguard.wire.request import Request
 PROMPT, REPLY, TURN = ".prompt", ".reply", ".turn"
 
 
-@dataclass(frozen=True)
+@frozen
 class Prompt:
     serial: int = 0  # Each question has another. It is 0 while the debugger asks us nothing.
     where: str = ""
@@ -33,7 +32,7 @@ class Action(Word):
     GIVE_UP = "give up"  # No command will ever come, so leave every later breakpoint too.
 
 
-@dataclass(frozen=True)
+@frozen
 class Reply(Request[None]):
     rank: int
     serial: int

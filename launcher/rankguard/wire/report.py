@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from rankguard.wire.frozen import frozen
 from rankguard.wire.kinds import CallKind, Kind, Stage, WarningCode
 from rankguard.wire.prompts import Prompt
 
 ANY = -1  # This stands for any source or any tag.
 
 
-@dataclass(frozen=True)
+@frozen
 class Buffer:
     count: int = 0
     datatype: str = ""  # This is empty for a derived type, of which only the size is compared.
     size_bytes: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Call:
     operation: str = ""
     kind: CallKind = CallKind.MPI
@@ -41,7 +40,7 @@ class Call:
     eager: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Wait:
     """One thread that is blocked, and the calls that it waits on.
 
@@ -58,7 +57,7 @@ class Wait:
     is_whole: bool = True  # If false, it also waits on calls that are not recorded.
 
 
-@dataclass(frozen=True)
+@frozen
 class Progress:
     """How many of one group's collectives a rank has issued, and how many it has seen complete.
 
@@ -71,7 +70,7 @@ class Progress:
     is_asynchronous: bool = False  # Issuing never blocks, as with NCCL, so a victim looks busy.
 
 
-@dataclass(frozen=True)
+@frozen
 class Traffic:
     """Totals of the messages between a rank and one peer, on one communicator.
 
@@ -87,7 +86,7 @@ class Traffic:
     received_tags: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Frame:
     file: str = ""
     line: int = 0
@@ -97,7 +96,7 @@ class Frame:
     library: str = ""  # For a native frame, this is the name of its program or shared library.
 
 
-@dataclass(frozen=True)
+@frozen
 class Exit:
     """How the rank's command ended."""
 
@@ -111,7 +110,7 @@ class Exit:
     frames: tuple[Frame, ...] = ()  # This is where it died, if that is known, innermost first.
 
 
-@dataclass(frozen=True)
+@frozen
 class Failure:
     """What the guard saw go wrong inside the rank."""
 
@@ -125,7 +124,7 @@ class Failure:
     age_s: float = 0.0
 
 
-@dataclass(frozen=True)
+@frozen
 class Count:
     """One pass over the data. -1 is not known (yet)."""
 
@@ -139,20 +138,20 @@ class Count:
     is_binding: bool = True
 
 
-@dataclass(frozen=True)
+@frozen
 class World:
     library: str = ""
     rank: int = 0
     size: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Phase:
     name: str = ""
     age_s: float = 0.0
 
 
-@dataclass(frozen=True)
+@frozen
 class Spent:
     """Totals that tell why a rank is slow. Only the difference between two has a meaning."""
 
@@ -163,7 +162,7 @@ class Spent:
     queued_s: float = 0.0  # Data waited to leave for another host.
 
 
-@dataclass(frozen=True)
+@frozen
 class RankReport:
     rank: int = 0
     started: bool = False
@@ -220,7 +219,7 @@ class RankReport:
     polls: bool = False  # A test or a probe has just found nothing. This is no ground for a stop.
 
 
-@dataclass(frozen=True)
+@frozen
 class Alert:
     """A warning from a rank or an agent. `detail`, such as a traceback, is for the debug log."""
 
@@ -231,7 +230,7 @@ class Alert:
     is_notice: bool = False  # It tells of a recovery, and is no warning after all.
 
 
-@dataclass(frozen=True)
+@frozen
 class Thread:
     name: str = ""
     main: bool = False
@@ -241,7 +240,7 @@ class Thread:
     runs_python: bool = False  # This is found out only for a thread that spins.
 
 
-@dataclass(frozen=True)
+@frozen
 class Child:
     """A process that descends from a rank, such as a loader's worker."""
 
@@ -252,7 +251,7 @@ class Child:
     threads: tuple[Thread, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Evidence:
     """A closer look at a rank, taken on request."""
 
@@ -270,7 +269,7 @@ class Evidence:
     sources: tuple[Frame, ...] = ()  # These are the lines that its report names.
 
 
-@dataclass(frozen=True)
+@frozen
 class LibraryReport:
     """What a library says of its own state, in its own words."""
 
@@ -279,12 +278,12 @@ class LibraryReport:
     text: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class LibraryReports:
     reports: tuple[LibraryReport, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class HostEvidence:
     ranks: tuple[Evidence, ...] = ()
     gpus: tuple[str, ...] = ()  # Each line gives one GPU's load.

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import socket
 import struct
-from dataclasses import dataclass
 from typing import Union
 
 from rankguard.wire.codec import Lines
 from rankguard.wire.control import LeaseTerms, StartLauncher
+from rankguard.wire.frozen import frozen
 from rankguard.wire.messages import Acknowledge, Output
 from rankguard.wire.report import Alert, Exit
 from rankguard.wire.spec import CommandSpec, GuardSettings
@@ -18,7 +18,7 @@ HELD_BYTES = 8 * 1024 * 1024  # A shim holds this much output for a head that is
 _CREDENTIALS = struct.Struct("iII")
 
 
-@dataclass(frozen=True)
+@frozen
 class RankOrder:
     """A rank's shim reads this from a file."""
 
@@ -28,13 +28,13 @@ class RankOrder:
     has_input: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class LauncherOrder:
     lease: LeaseTerms
     start: StartLauncher
 
 
-@dataclass(frozen=True)
+@frozen
 class Started:
     """Opens each connection. The descriptor of the rank's slot travels with it."""
 
@@ -43,27 +43,27 @@ class Started:
     slot_path: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Flushed:
     end: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Renew:
     """The agent has heard from the head."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Flush:
     """Asks for unfinished lines too, and for the length of all the output."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Leave:
     """Tells the shim to exit once its command has, with the same status."""
 
 
-@dataclass(frozen=True)
+@frozen
 class EndInput:
     """The command's standard input has ended."""
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from rankguard.wire.frozen import frozen
 from rankguard.wire.kinds import Safeguards
 
 
-@dataclass(frozen=True)
+@frozen
 class Program:
     command: tuple[str, ...]
     workdir: str
 
 
-@dataclass(frozen=True)
+@frozen
 class CommandSpec:
     """What a host's ranks have in common. Probes get it too, to see what a rank would."""
 
@@ -32,7 +33,7 @@ class CommandSpec:
     copied_streams: tuple[int, ...] = ()  # The launcher gets these too, to write them to files.
 
 
-@dataclass(frozen=True)
+@frozen
 class GuardSettings:
     """The shim passes these to the guard in the environment."""
 
@@ -59,7 +60,7 @@ class GuardSettings:
     roots: tuple[str, ...] = ()  # The user's files are named relative to these.
 
 
-@dataclass(frozen=True)
+@frozen
 class RankSpec:
     guard: GuardSettings
     env: dict[str, str] = field(default_factory=dict)  # These go over the host's `CommandSpec`.

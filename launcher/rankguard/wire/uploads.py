@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from rankguard.wire.frozen import frozen
 from rankguard.wire.request import Request
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     """A file has a digest, and a symbolic link has a target. A folder has neither."""
 
@@ -18,7 +17,7 @@ class Entry:
     target: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Opened:
     folder: str
     is_finished: bool = False  # If false, `folder` is a temporary one, which awaits `missing`.
@@ -26,7 +25,7 @@ class Opened:
     dead_links: tuple[str, ...] = ()
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class OpenCopy(Request[Opened]):
     """Finds this version on the host, or begins it with the files that earlier versions have."""
 
@@ -38,25 +37,25 @@ class OpenCopy(Request[Opened]):
     checkpoint_dir: str = ""  # This is made, since an entry links to it.
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class Piece:
     path: str
     offset: int
     deflated: bytes
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class WritePieces(Request[None]):
     folder: str
     pieces: tuple[Piece, ...]
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class FinishCopy(Request[Opened]):
     folder: str
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class ReleaseCopy(Request["tuple[str, ...]"]):
     """The answer names what is new or changed in the folder, which is what jobs have written."""
 

@@ -13,11 +13,11 @@ import shutil
 import stat
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 
 from rankguard.agent import processes
 from rankguard.agent.boot import write_whole
 from rankguard.wire import WireError, codec
+from rankguard.wire.frozen import frozen
 from rankguard.wire.uploads import Entry
 
 KEPT_VERSIONS = 5
@@ -25,7 +25,7 @@ _DAY_S = 24 * 3600
 _CLAIM_LASTS_S = 90 * _DAY_S  # A run whose head died never releases its claim.
 
 
-@dataclass(eq=False, repr=False)
+@frozen
 class Manifest:
     version: str
     entries: tuple[Entry, ...]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from rankguard.cli.lines.translation import OWN_OPTIONS, Question, Translation
 from rankguard.job.errors import JobError
+from rankguard.wire.frozen import frozen
 
 _QUESTIONS = ("help", "version", "info")
 _MOST_VALUES = 2
@@ -68,7 +69,7 @@ class Line:
             program.options = [each for each in program.options if each not in options]
 
 
-@dataclass(frozen=True)
+@frozen
 class Dialect:
     """One MPI family's mpirun. Options are named without their dashes."""
 

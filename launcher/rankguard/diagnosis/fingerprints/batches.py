@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from rankguard.wire.fingerprints import Batch, Model
+from rankguard.wire.frozen import frozen
 
 _RUNNING = 3
 _ROUNDING = 1e-5
 _VARIES_BY = 1e-3
 
 
-@dataclass(frozen=True)
+@frozen
 class SameData:
     model: Model
     ranks: tuple[int, ...]

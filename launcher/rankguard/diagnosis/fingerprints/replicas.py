@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from rankguard.wire.fingerprints import DENSE_UPDATES, Basis, Model, Weights
+from rankguard.wire.frozen import frozen
 
 _MOST_PENDING = 64
 _BROADCAST_COMES_BY = 8  # Horovod's guide has it follow the first step, which may be many updates.
@@ -21,7 +22,7 @@ class Cause(Enum):
     UNKNOWN = auto()  # The early samples were lost.
 
 
-@dataclass(frozen=True)
+@frozen
 class Divergence:
     """`ranks` are outside the largest set of equal replicas.
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from rankguard.wire.fingerprints import Anchor, Mark, Pass
+from rankguard.wire.frozen import frozen
 
 _MOST_PASSES, _MOST_MARKS = 512, 128
 _CPU_ROUNDING, _GPU_ROUNDING = 1e-5, 2e-3
@@ -55,7 +56,7 @@ class Unknown(Enum):
     OTHER_SIZE = auto()
 
 
-@dataclass(frozen=True)
+@frozen
 class Difference:
     rank: int
     step: int
@@ -65,7 +66,7 @@ class Difference:
     losses: tuple[float | None, float | None]
 
 
-@dataclass(frozen=True)
+@frozen
 class Comparison:
     steps: tuple[int, ...] = ()  # These were compared, by the earlier attempt's numbers.
     ranks: tuple[int, ...] = ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from rankguard.diagnosis.activity import doing, set_apart
@@ -23,6 +23,7 @@ from rankguard.diagnosis.state import (
     is_stopped,
     works_aside,
 )
+from rankguard.wire.frozen import frozen
 from rankguard.wire.kinds import CallKind, Kind
 from rankguard.wire.report import Phase, RankReport
 
@@ -34,7 +35,7 @@ _LIFE_SHOWS_WITHIN_S = 3.0  # An agent needs several samples to see some kinds o
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@frozen
 class Stall:
     limit: float | None
     lasted_s: float
