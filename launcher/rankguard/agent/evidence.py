@@ -15,7 +15,7 @@ from rankguard.agent.activity import Activity
 from rankguard.agent.probes.gpu import describe_load
 from rankguard.wire.report import Child, Evidence, Frame, HostEvidence, Thread
 
-_SAMPLE_S = 0.2
+_SAMPLE_S = 0.15
 _SPINNING_PERCENT = 20
 _DEADLINE_S = 1.1
 _FORCE_TAKES_S = 0.3

@@ -17,7 +17,7 @@ import traceback
 from dataclasses import replace
 from typing import Any, Callable
 
-from rankguard.agent import evidence, preparing, probes, processes, sampler, tools
+from rankguard.agent import evidence, preparing, probes, processes, sampler, thresholds, tools
 from rankguard.agent.attempt import Attempt
 from rankguard.agent.channel import Channel
 from rankguard.agent.lease import Lease
@@ -56,6 +56,7 @@ class Agent:
         self._attempt: Attempt | None = None
         self._lease = Lease(control.LeaseTerms(lease_s))
         self._status_due = self._renewal_due = 0.0
+        self._crossing_due = math.inf
         self._terminated = self._hung_up = self._has_failed = False
         # These change the attempt, and so run in the loop. All else may block, and gets a thread.
         self._in_loop = handlers = Handlers()
@@ -119,11 +120,7 @@ class Agent:
     def _turn(self) -> None:
         attempt, head = self._attempt, [] if self._hung_up else [0]
         if time.monotonic() >= self._status_due:
-            self._status_due = time.monotonic() + (
-                attempt.order.tick_s if attempt else _IDLE_TICK_S
-            )
-            self._scratch.restore()
-            self._channel.send_status(self._status())
+            self._report()
         wait_s = max(0, self._status_due - time.monotonic())
         if attempt is None:
             ready = set(select.select(head, [], [], wait_s)[0])
@@ -135,6 +132,16 @@ class Agent:
                 self._status_due = 0
         if 0 in ready:
             self._listen()
+
+    def _report(self) -> None:
+        attempt, now = self._attempt, time.monotonic()
+        self._status_due = now + (attempt.order.tick_s if attempt else _IDLE_TICK_S)
+        self._scratch.restore()
+        status = self._status()
+        self._channel.send_status(replace(status, is_urgent=now >= self._crossing_due))
+        left_s = thresholds.next_crossing_s(status, attempt.order) if attempt else math.inf
+        self._crossing_due = now + left_s
+        self._status_due = min(self._status_due, self._crossing_due)
 
     def _status(self, detailed: bool = False) -> control.Status:
         status = self._attempt.status(detailed) if self._attempt else control.Status()
@@ -229,10 +236,19 @@ class Agent:
 
 
 def _end_earlier_agents() -> None:
-    """Their command line is ours, which holds this host's name and the run's token."""
-    me = processes.read("/proc/self/cmdline")
+    """Their command line is ours, but for the time of the login.
+
+    An agent from an abandoned login may start after its successor, and must leave that alone.
+    """
+
+    def login_of(pid: int) -> tuple[list[bytes], list[bytes]]:
+        words = processes.read(f"/proc/{pid}/cmdline").split(b"\0")
+        return words[:-5] + words[-4:], words[-5:-4]
+
+    our_words, our_time = login_of(os.getpid())
     for pid in processes.numbered("/proc"):
-        if pid != os.getpid() and processes.read(f"/proc/{pid}/cmdline") == me:
+        words, when = login_of(pid)
+        if when and words == our_words and int(when[0]) < int(our_time[0]):
             _log.info("replacing the agent with pid %d", pid)
             processes.send(pid, signal.SIGKILL)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import time
 from functools import cache
 from pathlib import Path
 
@@ -60,7 +61,8 @@ def load() -> tuple[str, dict[str, str]]:
 
 def agent_argv(python: str, host: str, token: str, is_task: bool = False) -> list[str]:
     """`is_task` is for an agent that a scheduler starts."""
-    words = ["-I", "-S", "-c", _START, "rankguard-agent", host, token]
+    # Agents go by the head's clock to tell which of them is the newest.
+    words = ["-I", "-S", "-c", _START, str(time.monotonic_ns()), "rankguard-agent", host, token]
     task = ["-I", "-S", "-c", _TASK] if is_task else []
     return ["/bin/sh", "-c", _CHOOSE_PYTHON, "sh", python, *task, *words]
 

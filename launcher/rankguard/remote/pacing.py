@@ -30,7 +30,7 @@ class Gates:
 def pause_s(failure: Failure, tries: int, may_yet_arrive: bool) -> float | None:
     """How long to wait before the next try, or None if there should be none."""
     if failure is Failure.SILENT:
-        # Each agent ends the others of its run, so one from an abandoned login can end ours.
+        # An agent that is killed as it starts must cost no more than one that is killed later.
         return _FIRST_PAUSE_S if tries < _TRIES_WHEN_SILENT else None
     is_busy = failure is Failure.DROPPED and tries < _TRIES_WHEN_DROPPED
     if not (is_busy or (may_yet_arrive and failure is not Failure.LASTING)):

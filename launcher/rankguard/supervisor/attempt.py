@@ -72,7 +72,11 @@ class Inbox:
         self.arrived.put((host, news, self._clock.now()))
         if isinstance(news, Fingerprints):
             return
-        if not isinstance(news, control.Status) or any(r.exit or r.failure for r in news.ranks):
+        if (
+            not isinstance(news, control.Status)
+            or news.is_urgent
+            or any(rank.exit or rank.failure for rank in news.ranks)
+        ):
             self.is_urgent.set()
 
 

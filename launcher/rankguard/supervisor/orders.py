@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rankguard.cluster import Cluster
+from rankguard.diagnosis.graph.waits import PROVED_S
 from rankguard.plan import ranks, torch
 from rankguard.plan.model import Launch
 from rankguard.supervisor.legacy import Legacy
@@ -35,6 +37,17 @@ def _common_specs(cluster: Cluster, launch: Launch, number: int) -> dict[str, Co
     return specs
 
 
+def _limits_to_time(launch: Launch) -> tuple[tuple[float, ...], float | None]:
+    """A large job's head has no time for more statuses than the ticks bring."""
+    if tick_s(len(launch.placements)) > tick_s(1):
+        return (), None
+    collective_s, step_s = (
+        limit if limit != math.inf else None
+        for limit in (launch.job.timeouts.collective, launch.job.timeouts.step)
+    )
+    return (PROVED_S, collective_s) if collective_s else (PROVED_S,), step_s
+
+
 def for_hosts(
     cluster: Cluster,
     launch: Launch,
@@ -52,6 +65,7 @@ def for_hosts(
         own.setdefault(place.host, []).append(replace(spec, guard=legacy.told_to(spec.guard)))
     lease = LeaseTerms(cluster.fleet.lease_s, lenient=job.safeguards == Safeguards.WARN)
     paths = ranks.daemon_paths(launch, cluster.environ)
+    wait_limits_s, step_limit_s = _limits_to_time(launch)
     return {
         name: Prepare(
             launch.attempt,
@@ -64,6 +78,8 @@ def for_hosts(
             job.checkpoint.every if name in own else None,
             is_restart=number > 1,
             daemon_paths=paths,
+            wait_limits_s=wait_limits_s,
+            step_limit_s=step_limit_s,
         )
         for name, common in _common_specs(cluster, launch, number).items()
     }

@@ -31,6 +31,7 @@ class Status:
     checkpoint_age_s: float | None = None
     sigterm: bool = False  # The agent has had SIGTERM, as under scancel.
     vanished: bool = False  # Ranks that it was told to adopt were gone.
+    is_urgent: bool = False  # It was timed for one of the limits in `Prepare`.
 
 
 @frozen
@@ -60,6 +61,9 @@ class Prepare(Request[None]):
     is_restart: bool = False  # The host may have been out of reach when the last attempt ended.
     awaits_ranks: bool = False  # The launcher is to place them, and `Assign` follows.
     daemon_paths: dict[str, str] = field(default_factory=dict)  # These lead the host's own.
+    # A status is sent at once when a wait, or the time without progress, passes one of these.
+    wait_limits_s: tuple[float, ...] = ()
+    step_limit_s: float | None = None
 
 
 @frozen

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rankguard.diagnosis.graph.meetings import Meeting
 from rankguard.diagnosis.graph.messages import is_counted
-from rankguard.diagnosis.graph.waits import SETTLED_S, WaitGraph
+from rankguard.diagnosis.graph.waits import PROVED_S, WaitGraph
 from rankguard.diagnosis.state import has_left, is_stopped, wait_of
 from rankguard.wire.frozen import frozen
 from rankguard.wire.kinds import CallKind
@@ -127,7 +127,7 @@ def held_up(graph: WaitGraph, culprits: Iterable[int], victims: Iterable[int]) -
     waiters: dict[_Node, list[_Node]] = {}
     for rank in graph.blocked:
         wait = None if rank.rank in known else wait_of(rank)
-        for call in wait.calls if wait and wait.age_s > SETTLED_S else ():
+        for call in wait.calls if wait and wait.age_s > PROVED_S else ():
             node: _Node = call.peer
             if call.kind.is_collective or _is_on_anyone(call):
                 meeting = graph.meeting_of(call) if call.kind.is_collective else None

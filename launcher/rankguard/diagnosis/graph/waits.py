@@ -12,7 +12,9 @@ from rankguard.diagnosis.snapshot import Snapshot
 from rankguard.diagnosis.state import has_left, is_stopped
 from rankguard.wire.report import Call
 
-# This is longer than several reports take, so that more than one has shown a wait of this age.
+# More than one report has shown a wait of this age. That is enough where counts prove the fault.
+PROVED_S = 0.5
+# Without counts, a rank must also be seen to do no work, which takes an agent two samples.
 SETTLED_S = 0.8
 
 

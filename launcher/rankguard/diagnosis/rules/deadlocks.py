@@ -9,7 +9,7 @@ from rankguard.diagnosis.facts import Deadlock, Link
 from rankguard.diagnosis.graph.cycles import Knot
 from rankguard.diagnosis.graph.drift import drift
 from rankguard.diagnosis.graph.needs import Needed, is_synchronous
-from rankguard.diagnosis.graph.waits import SETTLED_S, WaitGraph, graph_of, overlap_s
+from rankguard.diagnosis.graph.waits import PROVED_S, WaitGraph, graph_of, overlap_s
 from rankguard.diagnosis.snapshot import Snapshot
 from rankguard.diagnosis.state import has_left
 from rankguard.wire.kinds import CallKind, Kind
@@ -41,11 +41,11 @@ def deadlock(snapshot: Snapshot) -> Deadlock | None:
 def _is_worth_a_search(graph: WaitGraph) -> bool:
     """In the usual stall, and in a healthy job, whoever is waited for waits for no one."""
     ranks = graph.ranks
-    meetings = (meeting for meeting in graph.seen if meeting.oldest_s > SETTLED_S)
+    meetings = (meeting for meeting in graph.seen if meeting.oldest_s > PROVED_S)
     if any(ranks[number].waits for meeting in meetings for number in meeting.missing):
         return True
     messages = (CallKind.SEND, CallKind.RECEIVE)
-    settled = (wait for rank in graph.blocked for wait in rank.waits if wait.age_s > SETTLED_S)
+    settled = (wait for rank in graph.blocked for wait in rank.waits if wait.age_s > PROVED_S)
     alike = {(c.peer, c.members): c for wait in settled for c in wait.calls if c.kind in messages}
     return any(
         all(ranks[number].waits or has_left(ranks[number]) for number in graph.members_of(call))
@@ -60,7 +60,7 @@ def _is_settled(snapshot: Snapshot, held: Held) -> bool:
     together_s = overlap_s(snapshot, {r.rank: min(w.age_s for w in r.waits) for r in ranks})
     calls = (call for rank in ranks for wait in rank.waits for call in wait.calls)
     if not any(call.kind == CallKind.SEND and not is_synchronous(call) for call in calls):
-        return together_s > SETTLED_S
+        return together_s > PROVED_S
     hosts = [snapshot.hosts[name] for name in {snapshot.host_of[number] for number in held}]
     recovered_s = min(0 if host.silent else host.recovered_s for host in hosts)
     return min(together_s, recovered_s) > _SEND_SETTLED_S

@@ -10,7 +10,7 @@ from rankguard.diagnosis.graph.cycles import is_wholly_blocked
 from rankguard.diagnosis.graph.drift import drift, surplus_over_leavers
 from rankguard.diagnosis.graph.meetings import Meeting, issued, needs_everyone
 from rankguard.diagnosis.graph.needs import Need, Needed, Needs
-from rankguard.diagnosis.graph.waits import SETTLED_S, graph_of
+from rankguard.diagnosis.graph.waits import PROVED_S, SETTLED_S, graph_of
 from rankguard.diagnosis.snapshot import Snapshot
 from rankguard.diagnosis.state import ended_badly, has_left, is_joining
 from rankguard.wire.kinds import CallKind, Kind
@@ -61,7 +61,7 @@ def _before_joining(snapshot: Snapshot, gone: Gone) -> LeftWhileAwaited | None:
 
 def _from_collective(snapshot: Snapshot, gone: Gone) -> LeftWhileAwaited | None:
     for meeting in graph_of(snapshot).seen:
-        if meeting.timed_s <= SETTLED_S:
+        if meeting.timed_s <= PROVED_S:
             continue
         waiter = snapshot.ranks[min(meeting.waiters, key=snapshot.late_ranks.__contains__)]
         absent = (gone[number] for number in meeting.missing if number in gone)
@@ -144,4 +144,4 @@ def _holds_rank(rank: RankReport, wait: Wait) -> bool:
     """A script may end while a thread of its listens, give up polling, or cancel a request."""
     is_request = any(c.operation != wait.operation or c.method[:1] in "iI" for c in wait.calls)
     is_final = wait.main and not (is_request and (rank.has_free_thread or len(rank.waits) > 1))
-    return is_final and wait.age_s > SETTLED_S
+    return is_final and wait.age_s > PROVED_S

@@ -9,7 +9,7 @@ from dataclasses import replace
 from rankguard.diagnosis.facts import BuffersDiffer, JoinUnsupported, Mismatch
 from rankguard.diagnosis.graph.drift import drift, surplus_in_mismatch
 from rankguard.diagnosis.graph.meetings import Meeting, Point, point_of
-from rankguard.diagnosis.graph.waits import SETTLED_S, graph_of, overlap_s
+from rankguard.diagnosis.graph.waits import PROVED_S, SETTLED_S, graph_of, overlap_s
 from rankguard.diagnosis.known_errors import TRUNCATED
 from rankguard.diagnosis.rules.departures import may_yet_come
 from rankguard.diagnosis.snapshot import Snapshot
@@ -31,7 +31,7 @@ def mismatch(snapshot: Snapshot) -> Mismatch | BuffersDiffer | JoinUnsupported |
     looked_at: dict[int, int] = {}
     for meeting in graph_of(snapshot).seen:
         looks = looked_at[meeting.call.group] = looked_at.get(meeting.call.group, 0) + 1
-        if meeting.timed_s <= SETTLED_S or looks > _MOST_POINTS_A_GROUP:
+        if meeting.timed_s <= PROVED_S or looks > _MOST_POINTS_A_GROUP:
             continue
         members = [snapshot.ranks[member] for member in meeting.members]
         if any(rank.threaded for rank in members):
@@ -83,8 +83,8 @@ def _signature(method: str, root: int) -> Hashable:
     return name.replace("Clone", "Dup").replace("_with_info", "").rstrip("vw"), root
 
 
-def _is_still(rank: RankReport) -> bool:
-    is_blocked = bool(rank.waits) and rank.waits[0].age_s > SETTLED_S and not is_stopped(rank)
+def _is_still(rank: RankReport, for_s: float) -> bool:
+    is_blocked = bool(rank.waits) and rank.waits[0].age_s > for_s and not is_stopped(rank)
     return is_blocked or has_left(rank)
 
 
@@ -96,7 +96,11 @@ def _by_sequence(
     signatures = {key: _signature(*key) for key in {(c.method, c.root) for c in made.values()}}
     if len(set(signatures.values())) < 2:
         return _blocked_on_buffers(snapshot, meeting, members, made)
-    calls = {number: call for number, call in made.items() if _is_still(snapshot.ranks[number])}
+    # Where one has gone on, or has yet to come, an unseen call may have shifted the counts.
+    needed_s = PROVED_S if len(meeting.waiters) == len(members) else SETTLED_S
+    if meeting.timed_s <= needed_s:
+        return None
+    calls = {n: call for n, call in made.items() if _is_still(snapshot.ranks[n], needed_s)}
     sides = _sides({rank: signatures[call.method, call.root] for rank, call in calls.items()})
     # The barrier has a communicator of its own, so it may cross a call that does not block.
     crossed = any(call.ours for call in calls.values())
