@@ -54,7 +54,7 @@ class JobArguments:
         return found
 
     def overrides(self) -> list[Override]:
-        from rankguard.job.load import Override, parse_setting
+        from rankguard.job.load import HOST_KEYS, Override, parse_setting
 
         overrides = [
             Override(key, value, flag) if key else parse_setting(value)
@@ -63,7 +63,7 @@ class JobArguments:
         if self.command:
             overrides.append(Override("command", self.command, "-- COMMAND"))
         # --set hosts takes the place of a line's hostfile too, and the other way round.
-        host_keys = {"hosts", "hostfile"}
+        host_keys = set(HOST_KEYS)
         replaced = host_keys if host_keys & {each.key for each in overrides} else set()
         return [*(each for each in self.keys if each.key not in replaced), *overrides]
 

@@ -31,7 +31,9 @@ _SET = click.Option(
     help="Set a job key, as in timeouts.step=5m. May be repeated.",
 )
 _RUN_OPTIONS = [
-    click.Option(["--run-dir"], metavar="DIR", help="Where to keep logs and results."),
+    click.Option(
+        ["--run-dir"], metavar="DIR", help="Where to keep logs and results. New or empty."
+    ),
     click.Option(["--detach"], is_flag=True, help="Return once the job is launched."),
 ]
 

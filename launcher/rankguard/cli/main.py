@@ -30,7 +30,7 @@ OUR_FAULT, BAD_INPUT = 1, 2
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, prog_name="rankguard")
 def rankguard() -> None:
-    """Launch Horovod and MPI training jobs, and do not let them hang in silence.
+    """Launch Horovod, MPI and PyTorch training jobs, and do not let them hang in silence.
 
     \b
     Exit status: 0 done; 1 the job failed; 2 bad arguments or files; 3 a check failed;

@@ -94,7 +94,10 @@ def logs(
     timestamps: bool,
     by_rank: bool,
 ) -> None:
-    """Print the ranks' output, of all attempts, merged by time."""
+    """Print the ranks' output, of all attempts, merged by time.
+
+    RUN is a name, a part of one or a directory; by default, the newest run.
+    """
     from rankguard.cli.logs import show
 
     if timestamps and by_rank:
@@ -115,6 +118,7 @@ def stacks(name: str | None, as_json: bool) -> None:
     """Show every thread's stack on every rank, merged. A live job is not disturbed.
 
     For a run that has ended, shows the stacks that were taken before it was stopped.
+    RUN is a name, a part of one or a directory; by default, the newest run.
     """
     from rankguard.cli.verdicts import stacks_text
     from rankguard.runs.stored import to_json
@@ -139,7 +143,10 @@ def stacks(name: str | None, as_json: bool) -> None:
 @_run_argument
 @click.option("--now", is_flag=True, help="Kill the ranks at once, with no grace period.")
 def stop(name: str | None, now: bool) -> None:
-    """Stop a run as SIGTERM does, and wait until its processes are gone."""
+    """Stop a run as SIGTERM does, and wait until its processes are gone.
+
+    RUN is a name, a part of one or a directory; by default, the newest run.
+    """
     from rankguard.cli.status import state_of
 
     run = _find(name, must_be_sure=True)
@@ -159,7 +166,10 @@ def stop(name: str | None, now: bool) -> None:
 @_json_option
 @click.option("--html", "page", metavar="FILE", help="Write one self-contained page to FILE.")
 def report(name: str | None, as_json: bool, page: str | None) -> None:
-    """Explain how a run went: where its time went, and each attempt's warnings and verdict."""
+    """Explain how a run went: where its time went, and each attempt's warnings and verdict.
+
+    RUN is a name, a part of one or a directory; by default, the newest run.
+    """
     from rankguard.cli.report import gather, report_json, report_text
     from rankguard.cli.status import state_of
 

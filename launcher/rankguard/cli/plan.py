@@ -26,7 +26,10 @@ _MOST_ROWS = 64
 def plan(
     arguments: JobArguments, as_json: bool, sbatch: bool, run_dir: str | None, _run_only: bool
 ) -> None:
-    """Show each rank's host and the launcher's command. Starts nothing, and contacts no host."""
+    """Show each rank's host and the launcher's command.
+
+    It starts no rank, and contacts no host. It does run the job's host_discovery.
+    """
     from dataclasses import asdict
 
     from rankguard.job.hidden import shown_env

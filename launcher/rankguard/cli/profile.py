@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from rankguard.cli.completion import run_names
 from rankguard.cli.text import fold_hosts, printable, table
 from rankguard.runs.errors import RunError
 from rankguard.wire.ranges import counted, ranks_text
@@ -33,7 +34,7 @@ _ROLES = {
 
 
 @click.command(short_help="Show where a live job's slow rank spends its time.")
-@click.argument("name", metavar="[RUN]", required=False)
+@click.argument("name", metavar="[RUN]", required=False, shell_complete=run_names)
 @click.option(
     "--seconds",
     type=click.FloatRange(1, _LONGEST_S),
@@ -50,7 +51,7 @@ def profile(name: str | None, seconds: float, rank: int | None, as_json: bool) -
     """Sample every rank of a live job, and show the lines where the slow rank spends time that
     the others do not. No rank is paused or signalled.
 
-    RUN is a name or a directory; by default, the newest run.
+    RUN is a name, a part of one or a directory; by default, the newest run.
     """
     from rankguard.diagnosis.profiles import compare, slow_ranks
     from rankguard.runs.registry import find

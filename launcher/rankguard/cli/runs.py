@@ -204,6 +204,7 @@ def rerun(
     """Run the job of an earlier run again, as a new run, with the code as it is now.
 
     Variables whose values were hidden are taken from this shell's environment.
+    RUN is a name, a part of one or a directory; by default, the newest run.
     """
     from rankguard.runs import registry
 

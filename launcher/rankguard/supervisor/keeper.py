@@ -167,4 +167,4 @@ class Keeper:
         poller = select.poll()
         poller.register(self._lifeline, select.POLLIN)
         if not poller.poll()[0][1] & select.POLLIN:
-            self._handover.state.stop.ask("the death of the launcher")
+            self._handover.state.stop.ask("the death of `rankguard run`")

@@ -104,7 +104,7 @@ POLLING = 16  # Its thread runs between polls, and may yet do something else.
 
 # These are the words of a group's row, and of a row of traffic, after the group's id.
 ISSUED, COMPLETED, TRAITS = 1, 2, 3  # Only an asynchronous group has its COMPLETED written.
-PEER, SENT, RECEIVED = 1, 2, 4  # Each of the two counts is followed by its sum of tags.
+SENT, RECEIVED = 2, 4  # The peer comes first, and each count is followed by its sum of tags.
 ASYNCHRONOUS, TWO_SIDED = 1, 2  # These are the traits.
 
 WAITS = Table(_HEAD_WORDS, 128, CALL_WORDS)

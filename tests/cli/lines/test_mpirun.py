@@ -217,6 +217,16 @@ def test_settings_beat_the_line(convert):
     assert keys == {**ALWAYS, "hosts": "c:2", "checkpoint": {"dir": "WORK/saves"}}
 
 
+def test_host_discovery_replaces_the_hosts_of_the_line(convert):
+    _, keys, _ = convert("mpirun --set host_discovery='echo localhost' -hostfile slots x")
+    assert keys == {**ALWAYS, "host_discovery": "echo localhost"}
+
+
+def test_metrics_file_is_given_by_its_whole_path(convert):
+    _, keys, _ = convert("mpirun --set hosts=c:2 --set metrics.file=m.prom x")
+    assert keys["metrics"] == {"file": "WORK/m.prom"}
+
+
 @pytest.fixture
 def started(monkeypatch):
     """The jobs that `rankguard run` is asked for, in place of running them."""

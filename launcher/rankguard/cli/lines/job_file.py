@@ -18,7 +18,8 @@ from rankguard.job.schema import Job
 
 # Relative paths would be read from the file's folder, wherever that will be.
 _PATHS = (
-    "workdir", "hostfile", "python", "ssh.identity_file", "ssh.config_file", "checkpoint.dir"
+    "workdir", "hostfile", "python", "ssh.identity_file", "ssh.config_file", "checkpoint.dir",
+    "metrics.file",
 )  # fmt: skip
 _WORDS = ("command", "host_discovery", "mpi_args", "remote_shell", "options")
 
