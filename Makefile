@@ -31,7 +31,7 @@ lint: .venv/.dev
 	@if python -V | grep -q ' 3\.10\.'; then echo "Skipped the import rules, which need Python 3.11."; \
 	  else lint-imports --no-logo; fi
 
-bench: .venv/.dev .venv/.horovod .venvs/ft-launcher/.ready
+bench: .venv/.dev .venv/.horovod .venvs/ft-launcher/.ready .venvs/system-mpi/.ready
 	python -m benchmarks $(ARGS)
 
 soak: .venv/.dev .venv/.horovod .venvs/torch/.ready
@@ -100,17 +100,18 @@ $(BIN)/python:
 
 # Optional: without a Python 3.8, its test is skipped.
 .venvs/python38/.ready:
-	-python=$$(scripts/find-python 3.8) && "$$python" -m venv $(@D) && \
-	  $(@D)/bin/python $(PIP) mpi4py && touch $@
+	python=$$(scripts/find-python 3.8) && "$$python" -m venv $(@D) && \
+	  $(@D)/bin/python $(PIP) mpi4py && touch $@ || echo "Going on without Python 3.8."
 
 # Optional: it needs root, debootstrap and patchelf. Without it, its tests are skipped.
 .venvs/slurm-24.11/.ready:
-	-rm -rf $(@D) && scripts/build-slurm $(@D) && touch $@
+	rm -rf $(@D) && scripts/build-slurm $(@D) && touch $@ || echo "Going on without Slurm 24.11."
 
 # Optional too. The packages are only unpacked, since installing them would bring a mail server.
 .venvs/grid-engine/.ready:
-	-mkdir -p $(@D) && cd $(@D) && apt-get download -qq $(addprefix gridengine-,common client exec master) && \
-	  for each in *.deb; do dpkg --extract $$each . || exit; done && rm *.deb && touch .ready
+	mkdir -p $(@D) && cd $(@D) && apt-get download -qq $(addprefix gridengine-,common client exec master) && \
+	  ls *.deb | xargs -I{} dpkg --extract {} . && rm *.deb && touch .ready || \
+	  echo "Going on without Grid Engine."
 
 # mpi4py's source has its tests. Version 3 has no wheel, and needs an older setuptools to build.
 .venvs/mpi4py-%/.suite: | $(BIN)/python

@@ -7,12 +7,24 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks import faults, overhead, plot, programs, scale, silent, soak, startup, throughput
+from benchmarks import (
+    chaos,
+    faults,
+    healthy,
+    overhead,
+    plot,
+    programs,
+    scale,
+    silent,
+    startup,
+    throughput,
+)
 from benchmarks.common import RESULTS
 
 MEASUREMENTS: dict[str, Callable[[], Any]] = {
     "command_line": startup.command_line,
     "launch": startup.launch,
+    "ddp_launch": startup.ddp_launch,
     "restart": startup.restart,
     "check": startup.check,
     "collectives": overhead.collectives,
@@ -29,8 +41,8 @@ MEASUREMENTS: dict[str, Callable[[], Any]] = {
     "plot": plot.draw,
 }
 SOAKS: dict[str, Callable[[], Any]] = {
-    "chaos": soak.chaos,
-    "healthy": soak.healthy,
+    "chaos": chaos.soak,
+    "healthy": healthy.soak,
     "programs": programs.soak,
     "planted": silent.planted,
 }

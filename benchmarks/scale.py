@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import events, lab_with, launchers, memory_mb, supervisor_of, wall_s
-from benchmarks.startup import EMPTY_JOB
+from benchmarks.common import events, lab_with, memory_mb, supervisor_of
+from benchmarks.startup import beside_open_mpi_4
 from rankguard.cli.verdicts import verdict_text
 from rankguard.runs.directory import RunDirectory
 from rankguard.runs.stored import VerdictEvent
@@ -67,16 +67,8 @@ def real_hosts() -> dict[str, Any]:
 
 
 def wide_launch() -> dict[str, Any]:
-    results = {}
-    for count in _sizes():
-        with lab_with(count) as lab:
-            tools = launchers(_one_rank_each(count))
-            wall_s(lab, [*tools["rankguard"], *EMPTY_JOB])  # The hosts compile the agent once.
-            results[f"{count} hosts"] = {
-                f"{name}_s": round(wall_s(lab, [*tools[name], *EMPTY_JOB]), 1)
-                for name in ("rankguard", "mpirun")
-            }
-    return results
+    count = max(_sizes())
+    return {f"{count} hosts": beside_open_mpi_4(_one_rank_each(count), rounds=3)}
 
 
 def _report_in_turn(job: Simulation, done: threading.Event) -> None:

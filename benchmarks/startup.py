@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import re
+import os
+import signal
 import time
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from benchmarks.common import alternating, events, lab_with, launchers, medians, wall_s
+from benchmarks import common
+from benchmarks.common import Lines, alternating, events, lab_with, launchers, medians, wall_s
+from testbed.hosts import CHECKOUT, wait_for
+from testbed.lab import Lab
 
 EMPTY_JOB = ["python", "-c", "from mpi4py import MPI"]
-# Open MPI 5 sleeps 1 s as it unloads this transport. Set in the rank, or horovodrun overrides it.
-_WITHOUT_OFI = ["env", "OMPI_MCA_btl=^ofi"]
 
 
 def command_line() -> dict[str, Any]:
@@ -24,37 +27,95 @@ def command_line() -> dict[str, Any]:
         return medians(alternating(21, {k: partial(wall_s, lab, v) for k, v in commands.items()}))
 
 
+def beside_open_mpi_4(hosts: Sequence[str], rounds: int) -> dict[str, float]:
+    """The system's Open MPI has no sleep in it, and so is the quickest to compare with."""
+    python = str(CHECKOUT / ".venvs/system-mpi/bin/python")
+    tools = launchers(hosts, f"--set=python={python}")
+    mpirun = [{"--prtemca": "--mca"}.get(w, w.replace("_ssh_", "_rsh_")) for w in tools["mpirun"]]
+    lines = {"rankguard": tools["rankguard"], "mpirun": mpirun}
+    with lab_with(len(hosts)) as lab:
+        lab.env["PATH"] = f"/usr/bin:{lab.env['PATH']}"
+        trials = {k: partial(wall_s, lab, [*v, python, *EMPTY_JOB[1:]]) for k, v in lines.items()}
+        trials["rankguard"]()  # The hosts compile the agent once.
+        return medians(alternating(rounds, trials))
+
+
 def launch() -> dict[str, Any]:
-    results = {}
-    for title, workers, hosts in [
-        ("3 hosts", 3, ["n1:1", "n2:1", "n3:1"]),
-        ("local", 0, ["localhost:2"]),
-    ]:
-        with lab_with(workers) as lab:
-            for suffix, job in [("", EMPTY_JOB), (", without OFI", [*_WITHOUT_OFI, *EMPTY_JOB])]:
-                trials = {k: partial(wall_s, lab, [*v, *job]) for k, v in launchers(hosts).items()}
-                results[title + suffix] = medians(alternating(6, trials))
+    hosts = ["n1:1", "n2:1", "n3:1"]
+    results = {"Open MPI 4": beside_open_mpi_4(hosts, rounds=11)}
+    with lab_with(3) as lab:
+        trials = {k: partial(wall_s, lab, [*v, *EMPTY_JOB]) for k, v in launchers(hosts).items()}
+        results["Open MPI 5"] = medians(alternating(5, trials))
     return results
 
 
+def ddp_launch() -> dict[str, Any]:
+    venv = CHECKOUT / ".venvs/torch/bin"
+    words = ["--standalone", "--nproc-per-node=2", "empty_ddp.py"]
+    lines = {
+        "rankguard": ["rankguard", "torchrun", f"--set=python={venv}/python", *words],
+        "torchrun": [f"{venv}/torchrun", *words],
+    }
+    with lab_with(1) as lab:  # Only the head is used, for its private network.
+        return medians(alternating(7, {k: partial(wall_s, lab, v) for k, v in lines.items()}))
+
+
+def _first_step_after(lab: Lab, moment: float) -> float:
+    """Both times are by the steady clock."""
+
+    def step_ends() -> list[float]:
+        return [end for end in map(float, (lab.work / "steps").read_text().split()) if end > moment]
+
+    wait_for(step_ends, "a step")
+    return step_ends()[0]
+
+
+def _fresh_start_s(lines: Lines, words: Sequence[str]) -> float:
+    with lab_with(2) as lab:
+        (lab.work / "steps").touch()
+        began = time.monotonic()
+        common.start(lab, lines, *words)
+        return _first_step_after(lab, began) - began
+
+
+def _restart_s(lines: Lines, words: Sequence[str]) -> float:
+    with lab_with(2) as lab:
+        assert lab.cluster is not None
+        (lab.work / "steps").touch()
+        common.start(lab, lines, *words)
+        _first_step_after(lab, 0)
+        os.kill(
+            min(pid for pid, line in lab.cluster.processes("n2").items() if words[-1] in line),
+            signal.SIGKILL,
+        )
+        verdicts = wait_for(
+            lambda: [each for each in events(lab.work / "run") if each["type"] == "verdict"],
+            "the verdict",
+        )
+        moment = verdicts[0]["time"] - time.time() + time.monotonic()
+        return _first_step_after(lab, moment) - moment
+
+
 def restart() -> dict[str, Any]:
-    """Until the last rank has joined the world: from the command, and from a verdict."""
-    code = (
-        "import os, time; from mpi4py import MPI; attempt = os.environ['RANKGUARD_ATTEMPT']\n"
-        "print('running', attempt, time.time()); MPI.COMM_WORLD.Barrier(); assert attempt == '2'"
-    )
-    results: dict[str, list[float]] = {"fresh": [], "restart": []}
-    with lab_with(3) as lab:
-        for _ in range(5):
-            start = time.time()
-            outcome = lab.run(["python", "-c", code], restart={"max": 1})
-            first, second = (
-                max(map(float, re.findall(rf"running {n} (\S+)", outcome.out))) for n in "12"
-            )
-            verdict = next(event for event in events(outcome.run_dir) if event["type"] == "verdict")
-            results["fresh"].append(first - start)
-            results["restart"].append(second - verdict["time"])
-    return medians(results)
+    """Until the first step has ended: from a verdict, and from the bare launcher's start."""
+    options, hosts = ("--set=restart.max=1", "--run-dir=run"), ["n1:1", "n2:1"]
+    tools = launchers(hosts, *options)
+    jobs: dict[str, tuple[Lines, Lines, list[str]]] = {
+        "keras": (
+            {"n0": tools["rankguard"]},
+            {"n0": tools["mpirun"]},
+            ["python", "keras_steps.py"],
+        ),
+        "ddp": (common.rankguard_torchrun(*options), common.torchrun(), ["ddp_steps.py"]),
+    }
+    results = {}
+    for name, (guarded, bare, words) in jobs.items():
+        trials = {
+            "restart": partial(_restart_s, guarded, words),
+            "bare": partial(_fresh_start_s, bare, words),
+        }
+        results[name] = medians(alternating(5, trials))
+    return results
 
 
 def check() -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Throughput beside the bare launcher: Horovod Keras with mpirun, and DDP with torchrun.
 
-A shared machine's speed drifts by tens of percent from one job to the next. So the jobs are started
-together and take short turns, each frozen with its agents and supervisor while another runs.
+A shared machine's speed drifts by tens of percent from one job to the next. So the DDP jobs are
+started together and take short turns, each frozen with its agents and supervisor while the other
+runs. Horovod's jobs differ too much even so, and there the guard is timed within the rank.
 """
 
 from __future__ import annotations
@@ -16,13 +17,13 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from benchmarks import common
-from benchmarks.common import Lines, alternating, lab_with, launchers
+from benchmarks.common import Lines, alternating, lab_with, launchers, printed_result, succeed
 from testbed.hosts import wait_for
 from testbed.lab import Lab
 
 _HOSTS = ["n1:1", "n2:1"]
-_T_95 = {8: 2.365, 16: 2.131}  # This is Student's t, by the number of rounds.
-_TURN_S = 0.25
+_ROUNDS, _T_95 = 10, 2.262  # The second is Student's t for that many rounds.
+_TURNS, _TURN_S = 30, 0.25
 _WARM_UP_STEPS = 10
 
 
@@ -70,34 +71,25 @@ def _step_ms(tools: Mapping[str, Lines], words: Sequence[str], count: int) -> di
     }
 
 
-def _shares(
-    tools: Mapping[str, Lines], words: Sequence[str], count: int, turns: int
-) -> dict[str, Any]:
-    """As a share of the first tool's, with a 95% interval over rounds of fresh processes."""
-    rounds = [_step_ms(tools, words, turns) for _ in range(count)]
-    bare, *guarded = tools
-    results: dict[str, Any] = {
-        "step_ms": {name: [round(each[name], 2) for each in rounds] for name in tools}
-    }
-    for name in guarded:
-        shares = [100 * each[bare] / each[name] for each in rounds]
-        margin = _T_95[count] * statistics.stdev(shares) / math.sqrt(len(shares))
-        results[name] = {
-            "percent": round(statistics.mean(shares), 1),
-            "plus_minus": round(margin, 1),
-        }
-    return results
+def _interval(percents: Sequence[float]) -> dict[str, float]:
+    """The mean with its 95% interval, over rounds of fresh processes."""
+    margin = _T_95 * statistics.stdev(percents) / math.sqrt(_ROUNDS)
+    return {"percent": round(statistics.mean(percents), 2), "plus_minus": round(margin, 2)}
 
 
 def keras() -> dict[str, Any]:
-    tools = {
-        "mpirun": {"n0": launchers(_HOSTS)["mpirun"]},
-        "watching": {"n0": launchers(_HOSTS)["rankguard"]},
-        "barrier": {"n0": launchers(_HOSTS, "--set", "sync.barrier_every=1")["rankguard"]},
-    }
-    return _shares(tools, ["python", "keras_steps.py"], count=8, turns=100)
+    line = launchers(_HOSTS, "--set", "sync.barrier_every=1")["rankguard"]
+    with lab_with(2) as lab:
+        argv = [*line, "python", "keras_guard_time.py"]
+        rounds = [printed_result(succeed(lab, argv)) for _ in range(_ROUNDS)]
+    shares = {name: _interval([each[name] for each in rounds]) for name in ("watching", "barrier")}
+    return {"step_ms": [round(each["step_ms"], 1) for each in rounds], **shares}
 
 
 def ddp() -> dict[str, Any]:
     tools = {"torchrun": common.torchrun(), "watching": common.rankguard_torchrun()}
-    return _shares(tools, ["ddp_steps.py"], count=16, turns=30)
+    rounds = [_step_ms(tools, ["ddp_steps.py"], _TURNS) for _ in range(_ROUNDS)]
+    return {
+        "step_ms": {name: [round(each[name], 2) for each in rounds] for name in tools},
+        "watching": _interval([100 * each["torchrun"] / each["watching"] for each in rounds]),
+    }
