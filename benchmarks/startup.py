@@ -67,7 +67,7 @@ def _first_step_after(lab: Lab, moment: float) -> float:
         return [end for end in map(float, (lab.work / "steps").read_text().split()) if end > moment]
 
     wait_for(step_ends, "a step")
-    return step_ends()[0]
+    return min(step_ends())
 
 
 def _fresh_start_s(lines: Lines, words: Sequence[str]) -> float:
@@ -92,7 +92,7 @@ def _restart_s(lines: Lines, words: Sequence[str]) -> float:
             lambda: [each for each in events(lab.work / "run") if each["type"] == "verdict"],
             "the verdict",
         )
-        moment = verdicts[0]["time"] - time.time() + time.monotonic()
+        moment: float = verdicts[0]["time"] - time.time() + time.monotonic()
         return _first_step_after(lab, moment) - moment
 
 
