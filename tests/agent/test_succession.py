@@ -1,6 +1,10 @@
+import fcntl
+import os
+import shutil
 import time
 from contextlib import ExitStack
 
+from rankguard.agent.scratch import Scratch
 from rankguard.remote import bundle
 from rankguard.remote.fleet import new_token
 from rankguard.remote.link import Link
@@ -26,3 +30,22 @@ def test_agent_ends_those_of_earlier_logins_and_no_other(tmp_path):
         start(third)
         assert wanted.closed.wait(60)
         assert abandoned.closed.wait(60)
+
+
+def test_agent_that_starts_while_its_files_are_being_removed_makes_them_again(tmp_path):
+    scratch, token = tmp_path / "scratch", new_token()
+    scratch.mkdir(0o700)
+    removing = os.open(scratch, os.O_RDONLY)
+    fcntl.flock(removing, fcntl.LOCK_EX)
+    stream = ProcessStream(bundle.agent_argv("python3", "host", token))
+    try:
+        link = Link("host", stream, bundle.greeting(str(scratch), token, None), lambda *_: None, 1)
+        assert not link.settled.wait(3)
+        shutil.rmtree(scratch)
+        os.close(removing)
+        assert link.settled.wait(60)
+        assert link.greeted
+        Scratch(str(scratch)).remove_unless_held()
+        assert (scratch / "code.zip").exists()
+    finally:
+        stream.abandon()

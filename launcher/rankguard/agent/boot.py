@@ -4,10 +4,12 @@ It keeps the guard and the agent in one archive, named by its content and compil
 It imports nothing of ours, as nothing is there yet.
 """
 
+import fcntl
 import json
 import os
 import stat
 import sys
+from contextlib import suppress
 
 
 def private_directory(path: str) -> str:
@@ -16,6 +18,24 @@ def private_directory(path: str) -> str:
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
         raise PermissionError(path + " is not a directory that only this user can write")
     return path
+
+
+def hold(path: str) -> int:
+    """Makes the directory, and marks it as in use for as long as the descriptor stays open.
+
+    A process whose lease has run out may be removing it just now, under an exclusive lock.
+    systemd's cleaner of /tmp heeds the mark too.
+    """
+    for _ in range(5):
+        with suppress(FileExistsError, FileNotFoundError):
+            descriptor = os.open(private_directory(path), os.O_RDONLY)
+            with suppress(OSError):  # Some file systems have no locks.
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+            with suppress(OSError):
+                if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                    return descriptor
+            os.close(descriptor)
+    return os.open(private_directory(path), os.O_RDONLY)  # This says what is wrong.
 
 
 def build_archive(sources: "dict[str, str]") -> bytes:
@@ -54,13 +74,14 @@ def cached_archive(parent: str, digest: str, sources: "dict[str, str]") -> bytes
         return build_archive(sources)
 
 
-def boot() -> "tuple[str, str, float | None]":
+def boot() -> "tuple[str, int, str, float | None]":
     """Makes the agent importable, and returns the arguments for its `serve`."""
     order = json.loads(sys.stdin.buffer.readline())
     if sys.version_info < (3, 8):  # noqa: UP036 (any Python gets here)
         sys.exit("rankguard-boot: Python 3.8 or later is needed, not " + sys.version.split()[0])
     try:
-        scratch = private_directory(order["scratch"])
+        scratch = order["scratch"]
+        held = hold(scratch)
         archive = os.path.join(scratch, "code.zip")
         if not os.path.exists(archive):
             parent = os.path.dirname(scratch)
@@ -68,4 +89,4 @@ def boot() -> "tuple[str, str, float | None]":
     except OSError as error:
         sys.exit("rankguard-boot: cannot write to " + order["scratch"] + ": " + str(error))
     sys.path.insert(0, archive)
-    return scratch, order["token"], order["lease_s"]
+    return scratch, held, order["token"], order["lease_s"]

@@ -253,11 +253,10 @@ def _end_earlier_agents() -> None:
             processes.send(pid, signal.SIGKILL)
 
 
-def serve(directory: str, token: str, lease_s: float | None) -> None:
+def serve(directory: str, held: int, token: str, lease_s: float | None) -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s")  # The head logs our stderr.
     logging.raiseExceptions = False
-    scratch = Scratch(directory)
-    scratch.hold()
+    scratch = Scratch(directory, held)
     _end_earlier_agents()
     Agent(scratch, token, lease_s or math.inf).run()
     if not processes.any_of_job(token):  # An agent that never adopted the job leaves it alone.

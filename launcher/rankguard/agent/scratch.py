@@ -10,26 +10,20 @@ from contextlib import suppress
 from typing import Mapping
 
 from rankguard.agent import processes
-from rankguard.agent.boot import private_directory, write_whole
+from rankguard.agent.boot import hold, write_whole
 
 _log = logging.getLogger(__name__)
 
 
 class Scratch:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, held: int | None = None) -> None:
+        """`held` is from `hold`."""
         self.path = path
         # Slots go in memory, where a write to a mapped page never waits for a disk.
         self.for_slots = os.path.join("/dev/shm", os.path.basename(path))
         self._archive = os.path.join(path, "code.zip")
         self._code = processes.read(self._archive)
-        self._held: int | None = None
-
-    def hold(self) -> None:
-        """Marks the directory as in use, for other agents and for systemd's cleaner of /tmp."""
-        self._let_go()
-        with suppress(OSError):
-            self._held = os.open(self.path, os.O_RDONLY)
-            fcntl.flock(self._held, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        self._held = held
 
     def _let_go(self) -> None:
         if self._held is not None:
@@ -40,9 +34,9 @@ class Scratch:
         """Puts our code back after /tmp has been emptied. New processes of the job import it."""
         if self._code and not os.path.exists(self._archive):
             with suppress(OSError):  # The next call tries again.
-                private_directory(self.path)
+                self._let_go()
+                self._held = hold(self.path)
                 write_whole(self._archive, self._code)
-                self.hold()
                 _log.info("%s had been removed, and is restored", self._archive)
 
     def write(self, files: Mapping[str, str]) -> None:
@@ -54,11 +48,17 @@ class Scratch:
 
     def remove_unless_held(self) -> None:
         self._let_go()
+        directories = [self.for_slots]
         try:
-            fcntl.flock(os.open(self.path, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._held = os.open(self.path, os.O_RDONLY)
+            directories.append(self.path)  # If it is gone, a new agent may make it at any moment.
+            fcntl.flock(self._held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(self._held), os.stat(self.path)):
+                directories.clear()  # Another has removed it, and this one is a new agent's.
         except BlockingIOError:
-            return
+            directories.clear()
         except OSError:
             pass
-        for directory in (self.for_slots, self.path):
+        for directory in directories:
             shutil.rmtree(directory, ignore_errors=True)
+        self._let_go()

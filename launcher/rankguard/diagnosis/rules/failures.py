@@ -133,6 +133,9 @@ def first_failure(snapshot: Snapshot) -> RanksFailed | None:
     launcher = snapshot.launcher
     if launcher is not None and launcher.signal and launcher.age_s > failed[0].age_s:
         return None
+    went_with_shim = first.exit is not None and first.exit.with_shim
+    if went_with_shim and launcher is not None and not all(r.started for r in snapshot.ranks):
+        return None  # A launcher that cannot start one rank kills the others.
     return _grouped(failed)
 
 
