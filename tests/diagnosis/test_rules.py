@@ -119,6 +119,18 @@ def test_mismatch_is_not_claimed_for_threads_or_for_calls_that_may_yet_match():
     assert blamed(graph("allreduce/a"), graph("allreduce/b", needs_peers=False)) is None
 
 
+def test_mismatch_needs_a_longer_wait_while_a_rank_has_yet_to_come():
+    def pair(age_s, members="0-1"):
+        return [
+            waiting(age_s, operation=o, members=members) for o in ("comm.bcast", "comm.Barrier")
+        ]
+
+    assert blamed(*pair(0.4)) is None
+    assert blamed(*pair(0.6)) == ("collective_mismatch", [1])
+    assert blamed(*pair(0.6, "0-2"), asleep(0.6)) is None
+    assert blamed(*pair(0.9, "0-2"), asleep(0.9)) == ("collective_mismatch", [1])
+
+
 def test_completed_call_is_a_mismatch_only_if_no_unseen_call_explains_it():
     def ahead_after(method):
         blocked = waiting(5, seq=22)
@@ -164,6 +176,12 @@ def test_rank_that_mpi_ends_is_not_blamed_for_a_peers_death():
     assert blamed(ended_by_mpi, rank()) is None
     assert blamed(ended_by_mpi, rank(exit=Exit(signal=9, age_s=0.3))) == ("killed", [1])
     assert blamed(rank(exit=Exit(code=14, age_s=1.1)), rank()) == ("crash", [0])
+
+
+def test_rank_killed_by_a_launcher_that_could_not_start_another_is_not_blamed():
+    killed, launcher = rank(exit=Exit(signal=9, with_shim=True, age_s=2)), Exit(code=1, age_s=2)
+    assert blamed(killed, rank(started=False, stage=""), launcher=launcher) == ("crash", [])
+    assert blamed(killed, rank(), launcher=launcher) == ("killed", [0])
 
 
 def test_plain_program_that_never_joins_a_world_is_never_stopped():

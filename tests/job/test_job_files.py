@@ -266,3 +266,9 @@ def test_any_bytes_give_a_job_or_a_clean_error(data):
 def test_turning_upload_on_keeps_its_keys(order):
     settings = list(map(parse_setting, ["upload=true", "upload.dir=/ups"][::order]))
     assert load(None, settings, {}, needs_command=False).job.upload.dir == "/ups"
+
+
+@pytest.mark.parametrize(("file", "name"), [("训练 v2.yaml", "训练-v2"), ("$(;).yaml", "job")])
+def test_job_is_named_after_its_file_in_any_alphabet(tmp_path, file, name):
+    (tmp_path / file).write_text("command: python train.py")
+    assert load(str(tmp_path / file)).name == name

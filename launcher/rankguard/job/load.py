@@ -97,9 +97,7 @@ def load(
     _check_layout(job, hosts, spares, document)
     _check_shrinking(job, hosts, document)
     script = next((word for word in job.command if word.endswith((".py", ".sh"))), "job")
-    name = re.sub(
-        r"[^\w.-]+", "-", name or os.path.splitext(os.path.basename(script))[0], flags=re.A
-    )
+    name = re.sub(r"[^\w.-]+", "-", name or os.path.splitext(os.path.basename(script))[0])
     name = name.strip(".-")[:40] or "job"
     return LoadedJob(job, hosts, spares, name, default_python(environ), files, allocated)
 

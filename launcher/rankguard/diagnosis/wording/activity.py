@@ -97,7 +97,8 @@ def _input_advice(found: Evidence) -> str:
         return f"{opening} {maker}{at}. Find out what holds that up."
     if has_unread_child(found):
         return f"{opening} a worker whose stack could not be read. py-spy may read it."
-    return f"{opening} a queue or a pool, and no worker is seen making any. One may have died."
+    advice = "One may have died, or none was started."
+    return f"{opening} a queue or a pool, and no worker is seen making any. {advice}"
 
 
 def _native_advice(snapshot: Snapshot, rank: RankReport) -> str:
