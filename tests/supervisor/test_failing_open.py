@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -140,6 +141,22 @@ def test_stopped_supervisor_is_continued_and_blames_no_host(remote):
     goes_on(job)
     outcome = finish(remote, job)
     assert (outcome.status, codes(job.run_dir)) == (0, set()), outcome
+
+
+def test_rank_that_dies_with_no_agent_is_named_though_its_shim_is_killed_too(remote):
+    job = start(remote)
+    running = remote.cluster.processes("n2")
+    (shim,) = [pid for pid, words in running.items() if "rankguard.agent.shim" in words]
+    (rank,) = [pid for pid, words in running.items() if "chatty.py" in words]
+    remote.cluster.drop_incoming("n2", "tcp dport 22 tcp flags == syn")
+    os.kill(*agents(remote, "n2"), signal.SIGKILL)
+    os.kill(rank, signal.SIGKILL)
+    wait_for(lambda: remote.cluster.shell("n2", "find /tmp -name 1.exit -size +0"), "the shim")
+    with suppress(ProcessLookupError):  # The launcher may have done it.
+        os.kill(shim, signal.SIGKILL)
+    remote.cluster.shell("n2", "nft flush ruleset")
+    outcome = job.finish()
+    assert blamed(outcome) == (1, "killed", [1]), outcome
 
 
 def test_job_finishes_under_warn_though_no_agent_can_start_on_a_host(remote):

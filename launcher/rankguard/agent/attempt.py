@@ -29,7 +29,7 @@ from rankguard.wire.launch import Arrivals, DaemonEnded, DaemonWanted, Feed
 from rankguard.wire.prompts import Reply
 from rankguard.wire.report import Exit
 from rankguard.wire.spec import CommandSpec
-from rankguard.wire.terms import KEPT_BATCH_SUFFIX, LAUNCHER_RANK
+from rankguard.wire.terms import KEPT_BATCH_SUFFIX, LAST_WORDS_SUFFIX, LAUNCHER_RANK
 
 _NUDGE_PAUSE_S = 0.1
 _SHIMS_ANSWER_S = 1.0
@@ -74,7 +74,8 @@ class Attempt:
 
     def _link(self, rank: int) -> ShimLink:
         address = shims.address(self._token, self.order.attempt, rank)
-        return self.links.setdefault(rank, ShimLink(address, rank, self._channel))
+        last_words = os.path.join(self._directory, f"{rank}{LAST_WORDS_SUFFIX}")
+        return self.links.setdefault(rank, ShimLink(address, rank, self._channel, last_words))
 
     def adopt(self, running: Sequence[int]) -> None:
         links = [self._link(rank) for rank in running]
@@ -84,7 +85,8 @@ class Attempt:
                 self._pass_requests_on(may_be_old=True)
         self.dial()
         for link in links:
-            if link.is_awaited:  # It was ended while no agent was looking.
+            # It was ended while no agent was looking.
+            if link.is_awaited and not link.read_last_words():
                 self._vanished = True
                 link.give_up(Exit(signal=int(signal.SIGKILL), by_launcher=True))
         if self._checkpoints is not None:  # A save may have gone unseen.

@@ -125,7 +125,8 @@ def _serve_rank(scratch: str, token: str, attempt: str, rank: str, program: int)
     lease = Lease(order.lease, _AFTER_THE_AGENT_S)
     passes = "SLURM_STEP_ID" not in os.environ  # Slurm signals every process of a step itself.
     child = _start(token, order.spec.command[0], lambda: _become_rank(order, scratch), passes)
-    loop = ShimLoop(listener, child, backlog, pipes, lease, slot, held_input)
+    last_words_path = base + terms.LAST_WORDS_SUFFIX
+    loop = ShimLoop(listener, child, backlog, pipes, lease, slot, held_input, last_words_path)
     # With no one to let it go, a lenient shim lets the job finish as under the bare launcher.
     _serve(loop, scratch, token, leave_when_overdue=order.lease.lenient)
 

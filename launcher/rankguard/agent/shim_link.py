@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import signal
 import socket
 import struct
@@ -10,8 +11,9 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
+from rankguard.agent import processes
 from rankguard.agent.channel import Channel
-from rankguard.wire import shims
+from rankguard.wire import WireError, codec, shims
 from rankguard.wire.messages import LineBuffer, Output
 from rankguard.wire.report import Alert, Exit
 from rankguard.wire.shims import FROM_SHIM, TO_SHIM
@@ -21,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 
 class ShimLink:
-    def __init__(self, address: str, rank: int, channel: Channel) -> None:
+    def __init__(self, address: str, rank: int, channel: Channel, last_words_path: str) -> None:
         self.connection: socket.socket | None = None
         self.pid = 0  # This is the shim's, for as long as it lives.
         self.command = 0  # This is the command's pid, once the shim has said it.
@@ -30,6 +32,7 @@ class ShimLink:
         self.started = self.printed = 0.0
         self.output_end: int | None = None
         self._address, self._rank, self._channel = address, rank, channel
+        self._last_words_path = last_words_path
         self._incoming = LineBuffer()
         self._exit: Exit | None = None
         self._ended = 0.0
@@ -100,9 +103,25 @@ class ShimLink:
         elif isinstance(message, Alert):
             self._channel.send(replace(message, rank=self._rank if self._rank >= 0 else None))
 
+    def read_last_words(self) -> bool:
+        """For a shim that has gone. True if it left word of a failure that was the rank's own."""
+        try:
+            words = codec.loads(shims.LastWords, processes.read(self._last_words_path))
+        except WireError:
+            return False
+        if words.exit.by_launcher:
+            return False
+        age_s = time.monotonic() - words.written_at
+        self._take(replace(words.started, age_s=words.started.age_s + age_s))
+        self._take(replace(words.exit, age_s=age_s))
+        if self.slot is None:
+            with suppress(OSError):
+                self.slot = os.open(self.slot_path, os.O_RDWR)
+        return True
+
     def give_up(self, assumed: Exit) -> None:
         """The shim has gone. If it did not say how the command ended, `assumed` stands for that."""
-        if self._exit is None and self.connection is None:
+        if self._exit is None and self.connection is None and not self.read_last_words():
             _log.info("the shim of rank %d has gone without a word", self._rank)
             self._exit, self._ended = assumed, time.monotonic()
             self.started = self.started or self._ended

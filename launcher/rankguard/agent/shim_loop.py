@@ -19,7 +19,7 @@ from rankguard.agent.child import Child
 from rankguard.agent.lease import Lease
 from rankguard.agent.output import Backlog, Pipe
 from rankguard.agent.torch_store import is_store
-from rankguard.wire import shims
+from rankguard.wire import codec, shims
 from rankguard.wire.kinds import WarningCode
 from rankguard.wire.messages import Acknowledge, LineBuffer
 from rankguard.wire.report import Alert, Exit
@@ -46,9 +46,10 @@ class ShimLoop:
         lease: Lease,
         slot: Slot | None = None,
         held_input: int | None = None,
+        last_words_path: str = "",
     ) -> None:
         """The command's standard input stays open until we close `held_input`."""
-        self._held_input = held_input
+        self._held_input, self._last_words_path = held_input, last_words_path
         self.exit: Exit | None = None
         self._listener, self._child, self._lease, self._slot = listener, child, lease, slot
         self._backlog, self._pipes = backlog, pipes
@@ -117,6 +118,14 @@ class ShimLoop:
             self.exit = replace(ended, stderr=next(filter(None, reversed(tails)), ""))
             self._ended = time.monotonic()
             self._tell(self.exit)
+            if self._last_words_path and (ended.code or ended.signal):
+                words = shims.LastWords(self._started(), self.exit, self._ended)
+                with suppress(OSError), open(self._last_words_path, "wb") as file:
+                    file.write(codec.dumps(words))
+
+    def _started(self) -> shims.Started:
+        age_s = time.monotonic() - self._child.started
+        return shims.Started(self._child.pid, age_s, self._slot.path if self._slot else "")
 
     def _read(self, pipes: Sequence[Pipe]) -> None:
         keep = not self._backlog.is_full
@@ -135,8 +144,7 @@ class ShimLoop:
 
     def _accept(self) -> None:
         """The newest agent is the one that counts."""
-        age_s, slot = time.monotonic() - self._child.started, self._slot
-        started = shims.Started(self._child.pid, age_s, slot.path if slot else "")
+        started, slot = self._started(), self._slot
         passed = [struct.pack("i", slot.descriptor)] if slot else []
         with suppress(OSError):
             agent = self._listener.accept()[0]

@@ -44,6 +44,15 @@ class Started:
 
 
 @frozen
+class LastWords:
+    """A file for a later agent, since a launcher may kill the shim of a rank that has failed."""
+
+    started: Started
+    exit: Exit
+    written_at: float  # This is by the host's steady clock.
+
+
+@frozen
 class Flushed:
     end: int
 

@@ -32,3 +32,4 @@ LAUNCHER_RANK = -1
 # The remote shell says this to the launcher, and then the host's name.
 DAEMON_FAILED = "rankguard: the launcher's daemon failed on"
 KEPT_BATCH_SUFFIX = ".batch"
+LAST_WORDS_SUFFIX = ".exit"
