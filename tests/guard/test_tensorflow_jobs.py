@@ -60,6 +60,7 @@ def test_healthy_horovod_jobs_compute_the_same_bits_as_under_bare_mpirun(local):
             5,
             "rank 0 called hvd.allreduce",
         ),
+        ("callback_mismatch", {}, "collective_mismatch", "callback_mismatch", 5, "hvd.allgather"),
         (
             "session",
             {"timeouts": {"collective": "6s"}, **GLOO},

@@ -58,6 +58,13 @@ if fault == "eager_mismatch":
         if (rank, step) == (1, 5):
             hvd.allgather(x)  # at: eager_mismatch
         hvd.allreduce(x)
+if fault == "callback_mismatch":
+
+    def gather_once(batch, _):
+        if (rank, batch) == (1, 5):
+            hvd.allgather(x)  # at: callback_mismatch
+
+    fit(dataset, callbacks=[tf.keras.callbacks.LambdaCallback(on_train_batch_begin=gather_once)])
 if fault == "session":
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         fed = tf.compat.v1.placeholder(tf.float32, [])

@@ -53,6 +53,8 @@ class Fit:
         self._in_batch = self._took_last_step = False
         self._epoch = self._last_epoch = self._done = self._previous_end = 0
         self._available: int | None = None  # This is for a finite data set that spans the epochs.
+        self._is_finite = False  # TensorFlow knows the length of the data set.
+        self._sure_batches = 0  # This many of the epoch's are certain to come.
         self._fetched = self._fetched_before_epoch = 0
         with self._shield(_STEPS):
             if self._counts_steps:
@@ -76,6 +78,7 @@ class Fit:
         dataset = handler._dataset
         if datasets.is_on_host(dataset) and handler._adapter.get_size() is None:
             size = int(dataset.cardinality())
+            self._is_finite = size >= 0
             if size == datasets.UNKNOWN:
                 # Only this tells a rank that waits for its peers from one that waits for data.
                 handler._dataset = datasets.counting(dataset, self._note_fetched)
@@ -121,6 +124,7 @@ class Fit:
             self._fetched_before_epoch += done
         if planned >= 0 and self._available is not None:
             planned = min(planned, self._available - self._fetched_before_epoch)
+        self._sure_batches = planned if self._is_finite else 0
         self._pass = self._counts.begin_pass(self.barrier.group, planned)
 
     def begin_batch(self, /, batch: Any = None, *_: Any, **__: Any) -> None:
@@ -129,7 +133,8 @@ class Fit:
             self._recorder.position(self._epoch, batch)
         # With data of unknown length, Keras also begins a batch that does not exist.
         sized = self.handler is not None and self.handler._adapter.get_size() is not None
-        self._guard.part(Steps).batch_exists = sized or (batch == 0 and self._epoch == 0)
+        is_sure = 0 <= batch < self._sure_batches or (batch == 0 and self._epoch == 0)
+        self._guard.part(Steps).batch_exists = sized or is_sure
 
     def end_batch(self, /, batch: Any = None, logs: Any = None, *_: Any, **__: Any) -> None:
         # The barrier depends on no other hook, since that may have failed on this rank alone.
