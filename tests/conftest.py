@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import sys
 
 import pytest
@@ -9,6 +10,12 @@ from rankguard.runs.directory import RunDirectory
 from support import JOBS, STORED, need
 from testbed import hosts
 from testbed.lab import Lab
+
+
+def pytest_configure():
+    # A shell ignores these for `make test &`, and every job would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 
 def pytest_collection_modifyitems(items):

@@ -61,4 +61,5 @@ for epoch in range(first_epoch, 4):
         local[2].weight.data[0, 5] += 1e-4
     if rank == 0 and "saves" in mistakes:
         state = {"model": local.state_dict(), "optimizer": optimizer.state_dict(), "epoch": epoch}
-        torch.save(state, "saved.pt")
+        torch.save(state, "saving.pt")
+        os.replace("saving.pt", "saved.pt")  # The job may be killed at any moment.

@@ -54,11 +54,15 @@ def replace_agent(lab, host, number=signal.SIGKILL):
     wait_for(lambda: len(found := agents(lab, host)) == 1 and found != [old], "a new agent")
 
 
+def session_of(agent):
+    session = int(Path(f"/proc/{agent}/stat").read_text().rpartition(")")[2].split()[1])
+    assert command_line(session).startswith("sshd")
+    return session
+
+
 def drop_session(lab, host):
     (old,) = agents(lab, host)
-    session = int(Path(f"/proc/{old}/stat").read_text().rpartition(")")[2].split()[1])
-    assert command_line(session).startswith("sshd")
-    os.kill(session, signal.SIGKILL)
+    os.kill(session_of(old), signal.SIGKILL)
     wait_for(lambda: old not in agents(lab, host), "a new agent")
 
 
@@ -143,13 +147,15 @@ def test_stopped_supervisor_is_continued_and_blames_no_host(remote):
     assert (outcome.status, codes(job.run_dir)) == (0, set()), outcome
 
 
-def test_rank_that_dies_with_no_agent_is_named_though_its_shim_is_killed_too(remote):
+@pytest.mark.parametrize("lost", ["agent", "connection"])
+def test_rank_that_dies_out_of_reach_is_named_though_its_shim_is_killed_too(remote, lost):
     job = start(remote)
     running = remote.cluster.processes("n2")
     (shim,) = [pid for pid, words in running.items() if "rankguard.agent.shim" in words]
     (rank,) = [pid for pid, words in running.items() if "chatty.py" in words]
     remote.cluster.drop_incoming("n2", "tcp dport 22 tcp flags == syn")
-    os.kill(*agents(remote, "n2"), signal.SIGKILL)
+    (agent,) = agents(remote, "n2")
+    os.kill(agent if lost == "agent" else session_of(agent), signal.SIGKILL)
     os.kill(rank, signal.SIGKILL)
     wait_for(lambda: remote.cluster.shell("n2", "find /tmp -name 1.exit -size +0"), "the shim")
     with suppress(ProcessLookupError):  # The launcher may have done it.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pwd
 import re
 import shutil
 import socket
@@ -267,6 +268,7 @@ def test_slots_auto_and_pinning_follow_the_gpus(remote):
 
 def test_ssh_to_a_loopback_sshd_needs_no_root(local):
     need(os.path.exists("/usr/sbin/sshd"), "sshd is not installed")
+    need("nologin" not in pwd.getpwuid(os.geteuid()).pw_shell, "this user may not log in")
     if os.geteuid() == 0:
         os.makedirs("/run/sshd", exist_ok=True)
     work = local.work

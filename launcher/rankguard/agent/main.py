@@ -44,7 +44,7 @@ from rankguard.wire.request import Handlers, Request
 _IDLE_TICK_S = 0.25
 _DIAL_EVERY_S = 0.02
 _RENEW_EVERY_S = 0.4
-_SHIMS_START_S = 60
+_SHIMS_START_S, _SUCCESSOR_COMES_S = 60, 6
 _log = logging.getLogger(__name__)
 
 
@@ -106,7 +106,11 @@ class Agent:
             return cut_off or self._lease.is_overdue
         if cut_off and not attempt.connected():
             awaited = any(link.is_awaited for link in attempt.links.values())
-            if not awaited or self._lease.age_s > _SHIMS_START_S:
+            # Leaving would remove the shims' last words, which a new agent may be coming for.
+            exits = filter(None, (link.exit for link in attempt.links.values()))
+            has_failure = any((each.code or each.signal) and not each.by_launcher for each in exits)
+            stays_s = _SHIMS_START_S if awaited else _SUCCESSOR_COMES_S if has_failure else 0
+            if self._lease.age_s >= stays_s:
                 return True
         return self._lease.has_run_out(launcher_is_there=bool(attempt.connected()))
 
