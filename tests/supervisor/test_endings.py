@@ -70,6 +70,21 @@ def test_host_that_dies_is_lost_without_waiting_for_its_lease(remote):
     assert (*blamed(outcome), outcome.verdict["hosts"]) == (4, "host_lost", [1], ["n2"])
 
 
+def test_host_that_is_slow_to_start_an_agent_has_the_whole_of_its_lease(remote):
+    job = under_way(remote, timeouts={"host": "4s"})
+    remote.cluster.shell("n2", "echo 'read -t 20 -N 99999999' >~/.bashrc")
+    killed = time.time()
+    os.kill(*pids(remote.cluster, "n2", "rankguard-agent"), signal.SIGKILL)
+    outcome = job.finish()
+    for pid in pids(remote.cluster, "n2", "sleep 90"):  # No agent can end these children.
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    assert (*blamed(outcome), outcome.verdict["hosts"]) == (4, "host_lost", [1], ["n2"])
+    events = map(json.loads, (outcome.run_dir / "events.jsonl").read_text().splitlines())
+    # A host that took no login would have been given up after 6 s.
+    assert next(event["time"] for event in events if event["type"] == "verdict") > killed + 7
+
+
 def test_killed_mpirun_blames_no_rank(remote):
     job = under_way(remote)
     os.kill(*pids(remote.cluster, "n0", "prterun --allow-run-as-root"), signal.SIGKILL)

@@ -19,6 +19,19 @@ def test_host_is_lost_after_its_timeout_less_our_own_absence():
     assert not tracked.snapshot(16).hosts["n1"].lost
 
 
+def test_host_that_has_taken_a_login_is_waited_for_until_its_lease_ends():
+    tracked = tracker()
+    assert not tracked.snapshot(13, logged_in_at={"n1": 1}).hosts["n1"].lost
+    assert tracked.snapshot(13, logged_in_at={"n1": -1, "head": 1}).hosts["n1"].lost
+    assert tracked.snapshot(15, logged_in_at={"n1": 14}).hosts["n1"].lost
+
+
+def test_new_supervisor_waits_for_its_logins_until_the_lease_ends():
+    tracked = tracker()
+    tracked.resume(Learnt(), 500)
+    assert [bool(tracked.snapshot(now).hosts["n1"].lost) for now in (513, 515)] == [False, True]
+
+
 def test_outage_is_held_against_its_own_host_for_as_long_again():
     tracked = tracker()
     tracked.take("n1", Status(), 8)

@@ -18,7 +18,7 @@ from typing import Any, Generic, TypeVar
 from rankguard.remote import bundle, pacing, shells, ssh
 from rankguard.remote.errors import UnreachableError, explain
 from rankguard.remote.link import Link, News, Redialled
-from rankguard.remote.streams import ProcessStream, Stream, drained
+from rankguard.remote.streams import FabricStream, ProcessStream, Stream, drained
 from rankguard.wire.frozen import frozen
 from rankguard.wire.messages import Acknowledge
 from rankguard.wire.request import Request
@@ -87,6 +87,8 @@ class Fleet:
         self.is_interrupted: Callable[[], bool] = lambda: False
         # This is called from the links' threads.
         self.listener: Callable[[str, News], None] = lambda host, news: None
+        # This is when each host last took a login, whether or not an agent then answered.
+        self.logged_in_at: dict[str, float] = {}
         self._heartbeat_s = min(max(_QUICKEST_HEARTBEAT_S, host_limit_s / 30), _SLOWEST_HEARTBEAT_S)
         # An outage may begin just before a heartbeat.
         self.lease_s = host_limit_s + self._heartbeat_s + _LOGIN_MARGIN_S
@@ -178,12 +180,15 @@ class Fleet:
             if self._closed or not is_wanted():
                 stream.abandon()
                 return explain("it is no longer needed")
+            if isinstance(stream, FabricStream):  # Any other may not have reached the host yet.
+                self.logged_in_at[target.name] = time.monotonic()
             link = Link(target.name, stream, greeting, self._deliver, self._heartbeat_s)
             self._starting.add(link)
             link.settled.wait(pacing.TURN_S)
             turn.close()
             settled = link.settled.wait(_AGENT_START_S - pacing.TURN_S)
         if link.greeted:
+            self.logged_in_at[target.name] = time.monotonic()
             return link
         self._starting.discard(link)
         stream.abandon()

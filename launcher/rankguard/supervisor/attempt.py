@@ -151,7 +151,7 @@ class Attempt:
             self.tracker.excuse(absent_s)
         self._drain()  # This follows `now`, so that no message looks older than it is.
         closed = {name for name in self.launched.orders if not self._fleet.is_connected(name)}
-        snapshot = self.tracker.snapshot(now, closed)
+        snapshot = self.tracker.snapshot(now, closed, self._fleet.logged_in_at)
         if all(rank.exit and not (rank.exit.code or rank.exit.signal) for rank in snapshot.ranks):
             self.comparer.close()
         if self.comparer.diverged and self.cluster.job.sync.replicas == "stop":

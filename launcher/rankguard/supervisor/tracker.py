@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rankguard.diagnosis.rules.deadlines import is_in_timed_phase
@@ -21,6 +21,7 @@ _EASY_REPORTS_PER_S, _MOST_REPORTS_PER_S = 4000, 25_000
 _LONG_TICK_S = 4.0
 _LONGEST_RESEND_S = 120  # This is TCP's.
 _LOGIN_TAKES_S = 2.0  # An outage just short of the limit leaves this long to log in again.
+_REST_OF_LEASE_S = 2.0  # A host keeps its ranks for about this long after that.
 _LAUNCHER_NOTICES_S = 2.0
 
 
@@ -150,24 +151,30 @@ class Tracker:
         host = self._hosts[name]
         return now - host.heard > self.silent_after_s or not host.has_reported
 
-    def _why_lost(self, host: _Host, is_closed: bool, now: float) -> str:
+    def _why_lost(self, host: _Host, is_closed: bool, logged_in_at: float, now: float) -> str:
         silent_s = now - host.heard - host.excused_s
+        # A busy host is slow to start an agent. If it has taken the login, or the silence began
+        # with a change of supervisors, it is waited for as long as its ranks can be there.
+        is_awaited = logged_in_at > host.heard or not host.has_reported
+        counted_s = silent_s - (_REST_OF_LEASE_S if is_awaited else 0)
         # Once the launcher has ended, there is no job left to wait for.
-        if is_closed and self._launcher is not None and silent_s > 2 * _LOGIN_TAKES_S:
+        if is_closed and self._launcher is not None and counted_s > 2 * _LOGIN_TAKES_S:
             return "its connection closed, and no new one could be made"
-        if silent_s > self._host_limit_s:
+        if counted_s > self._host_limit_s:
             return f"nothing was heard from it for {seconds(silent_s)}"
         if self._launcher is None and now - host.vanished_at > _LAUNCHER_NOTICES_S:
             return "the job's processes were gone when it was reached again"
         return ""
 
-    def snapshot(self, now: float, closed: Collection[str] = ()) -> Snapshot:
+    def snapshot(
+        self, now: float, closed: Collection[str] = (), logged_in_at: Mapping[str, float] = {}
+    ) -> Snapshot:
         """`closed` are the hosts that have no connection at present."""
         hosts = {
             name: HostState(
                 now - host.heard,
                 self.is_silent(name, now) or name in closed,
-                self._why_lost(host, name in closed, now),
+                self._why_lost(host, name in closed, logged_in_at.get(name, -math.inf), now),
                 host.strays,
                 None if host.checkpoint_at is None else now - host.checkpoint_at,
                 max(0, now - host.recovered_at),
