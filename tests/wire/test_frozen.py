@@ -4,7 +4,7 @@ from functools import cached_property
 
 import pytest
 
-from rankguard.wire.frozen import frozen
+from rankguard.wire.frozen import changed, frozen
 
 
 @frozen
@@ -56,6 +56,13 @@ def test_equality_is_by_class_and_fields_alone():
     assert used == Point(1) == pickle.loads(pickle.dumps(used)) != Point(1, 3)
     assert len({Pair(1), Pair(1, 0), Pair(2), Triple(1)}) == 3
     assert Pair(1) != Triple(1)
+
+
+def test_a_changed_copy_equals_a_replaced_one():
+    original = Triple(1, 2, 3)
+    assert changed(original, right=7) == dataclasses.replace(original, right=7) != original
+    with pytest.raises(TypeError, match="no field middle"):
+        changed(original, middle=1)
 
 
 def test_fields_cannot_be_changed():

@@ -220,3 +220,11 @@ def test_any_slot_gives_a_report_that_the_head_accepts_and_takes_later_notes(odd
         view.read(0)
         writer.write(notes.Claimed(S), notes.Resumed("after"))
         assert view.read(0).resumed == "after"
+
+
+@pytest.mark.parametrize("used", [(), (0,), (3,), (4,), (0, 127), range(128)])
+def test_table_gives_every_used_row_wherever_it_lies(used):
+    memory, table = bytearray(slot.SIZE), slot.WAITS
+    for row in used:
+        memory[8 * table.starts()[row]] = row + 1
+    assert table.read(memory) == [(row + 1, *[0] * (table.width - 1)) for row in used]

@@ -19,7 +19,6 @@ class Meter:
         self._reports = 0
         self._by_thread: dict[int, int] = {}
         self._runnable_ns, self._queued_s = 0, 0.0
-        self._sockets: frozenset[int] = frozenset()
         self._looked = time.monotonic()
         self._look_due = self._reading_due = 0.0
 
@@ -27,7 +26,7 @@ class Meter:
         """It changes only now and then, so that few reports have to carry it."""
         now = time.monotonic()
         if now >= self._look_due:
-            self._queued_s += (now - self._looked) * bool(self._sockets and self._has_queue())
+            self._queued_s += (now - self._looked) * self._has_queue(pid)
             self._looked = now
         self._reports += 1
         if self._reports >= _REPORTS_A_READING and now >= self._reading_due:
@@ -36,9 +35,10 @@ class Meter:
             self._reading_due = now + (time.thread_time() - began) / _MOST_OF_A_CORE
         return self._spent
 
-    def _has_queue(self) -> bool:
-        began = time.thread_time()
-        found = not self._sockets.isdisjoint(sockets.congested())
+    def _has_queue(self, pid: int) -> bool:
+        began, congested = time.thread_time(), sockets.congested()
+        # Listing a rank's sockets is costly, and on most hosts none is congested.
+        found = bool(congested) and not congested.isdisjoint(sockets.inodes_of(pid))
         self._look_due = time.monotonic() + (time.thread_time() - began) / _MOST_OF_A_CORE
         return found
 
@@ -46,7 +46,6 @@ class Meter:
         input_s, called_s = view.gauges_s()
         if view.steps_in_graphs:
             self._add_load(pid, {*view.library_threads, *view.side_threads})
-        self._sockets = frozenset(sockets.inodes_of(pid))
         totals = (input_s, called_s, self._runnable_ns / 1e9, self._queued_s)
         return Spent(*(round(each, 3) for each in (now, *totals))) if any(totals) else None
 

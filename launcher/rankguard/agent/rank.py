@@ -16,6 +16,7 @@ from rankguard.agent.reach import Reach, training_process
 from rankguard.agent.shim_link import ShimLink
 from rankguard.agent.slot_view import SlotView
 from rankguard.agent.torch_store import is_store
+from rankguard.wire.frozen import changed
 from rankguard.wire.kinds import WarningCode
 from rankguard.wire.prompts import Reply
 from rankguard.wire.report import Alert, Frame, RankReport
@@ -169,7 +170,7 @@ class Rank:
         )
         is_live = bool(self._guarded) and outside.exit is None
         idle_s = report.idle_s if claimed else outside.idle_s
-        return replace(
+        return changed(
             report,
             started=True,
             exit=outside.exit,

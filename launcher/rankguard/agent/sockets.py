@@ -29,6 +29,7 @@ _TCP_INFO = struct.Struct(
 )  # tcp_info: bytes acknowledged and received, data segments in and out
 
 _SHARED_FOR_S = 0.1
+_QUEUES_SHARED_FOR_S = 0.5  # These are sampled all through a job, and not only in a stall.
 _BULK_SEGMENT_BYTES = 512
 _SEGMENTS_A_WAKE = 4
 _LOPSIDED = 4
@@ -88,7 +89,7 @@ def inodes_of(pid: int) -> list[int]:
 
 def congested() -> frozenset[int]:
     """The inodes of the connections on which much data waits to reach another host."""
-    return _congested(int(time.monotonic() / _SHARED_FOR_S))
+    return _congested(int(time.monotonic() / _QUEUES_SHARED_FOR_S))
 
 
 @lru_cache(maxsize=1)

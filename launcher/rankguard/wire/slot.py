@@ -49,6 +49,7 @@ MAX_PHASES = 8  # Each takes two words: its name and its start.
 SIDE_THREADS = range(PHASES + 2 * MAX_PHASES, PHASES + 2 * MAX_PHASES + 32)
 
 _HEAD_WORDS = SIDE_THREADS.stop
+_USUAL_ROWS = 4
 
 
 class Table(NamedTuple):
@@ -66,7 +67,10 @@ class Table(NamedTuple):
         return range(self.start, self.end, self.width)
 
     def read(self, memory: mmap.mmap | bytes) -> list[tuple[int, ...]]:
-        used, size = memory[8 * self.start : 8 * self.end].rstrip(b"\0"), 8 * self.width
+        whole, size = memory[8 * self.start : 8 * self.end], 8 * self.width
+        # Most tables are blank after their first rows, and comparing is far quicker than stripping.
+        first = whole[: _USUAL_ROWS * size]
+        used = (first if whole.endswith(bytes(len(whole) - len(first))) else whole).rstrip(b"\0")
         rows = struct.iter_unpack(f"{self.width}q", used + bytes(-len(used) % size))
         return [row for row in rows if row[0]]
 
