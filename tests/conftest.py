@@ -49,7 +49,8 @@ def local():
 def code_cache(tmp_path_factory):
     """What a host's /tmp holds after its first job. Compiling it anew is a quarter of a test."""
     folder = tmp_path_factory.mktemp("code")
-    boot.cached_archive(str(folder), *bundle.load())
+    digest, sources = bundle.load()
+    boot.cached_archive(str(folder), digest, lambda: sources)
     (cache,) = folder.iterdir()
     return cache
 

@@ -1,7 +1,8 @@
 """The first code to run on a host. The head sends this text, then one line of JSON.
 
 It keeps the guard and the agent in one archive, named by its content and compiled once a host.
-It imports nothing of ours, as nothing is there yet.
+Only a host that lacks the archive asks for the source. It imports nothing of ours, as nothing is
+there yet.
 """
 
 import fcntl
@@ -11,6 +12,7 @@ import re
 import stat
 import sys
 from contextlib import suppress
+from functools import lru_cache
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -127,17 +129,24 @@ def write_whole(path: str, data: bytes) -> None:
         raise
 
 
-def cached_archive(parent: str, digest: str, sources: "dict[str, str]") -> bytes:
+@lru_cache(maxsize=None)
+def _sources_from_the_head() -> "dict[str, str]":
+    os.write(1, b'\n{"type":"WantsCode"}\n')  # A shell start-up file may have left a line open.
+    sources: dict[str, str] = json.loads(sys.stdin.buffer.readline())
+    return sources
+
+
+def cached_archive(parent: str, digest: str, sources: "Callable[[], dict[str, str]]") -> bytes:
     name = digest + "-" + sys.implementation.cache_tag + ".zip"
     try:
         cache = private_directory(os.path.join(parent, "rankguard-code-" + str(os.getuid())))
         path = os.path.join(cache, name)
         if not os.path.exists(path):
-            write_whole(path, build_archive(name, sources))
+            write_whole(path, build_archive(name, sources()))
         with open(path, "rb") as file:
             return file.read()
     except OSError:
-        return build_archive(name, sources)
+        return build_archive(name, sources())
 
 
 def _places(wanted: str) -> "list[str]":
@@ -177,10 +186,11 @@ def boot() -> "tuple[str, int, str, float | None]":
         sys.exit("rankguard-boot: Python 3.8 or later is needed, not " + sys.version.split()[0])
     try:
         scratch, held = settle(
-            order["scratch"], lambda at: cached_archive(at, order["digest"], order["sources"])
+            order["scratch"], lambda at: cached_archive(at, order["digest"], _sources_from_the_head)
         )
     except OSError as error:
         sys.exit("rankguard-boot: " + str(error))
+    _sources_from_the_head.cache_clear()
     # By its descriptor, this is the file that was checked, whatever becomes of the folder.
     sys.path.insert(0, "/proc/self/fd/" + str(os.open("code.zip", os.O_RDONLY, dir_fd=held)))
     return scratch, held, order["token"], order["lease_s"]

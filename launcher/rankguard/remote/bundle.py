@@ -6,6 +6,7 @@ import hashlib
 import json
 import time
 from functools import cache
+from glob import glob
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -48,15 +49,23 @@ except ChildProcessError:
 @cache
 def load() -> tuple[str, dict[str, str]]:
     """The code's digest, and its files by name."""
-    paths = [_PACKAGE / "__init__.py", _PACKAGE / "memory_file.py"]
-    paths += [
-        path for name in ("wire", "guard", "agent") for path in (_PACKAGE / name).rglob("*.py")
-    ]
-    sources = {
-        str(path.relative_to(_PACKAGE.parent)): path.read_text("utf-8") for path in sorted(paths)
-    }
+    names = ["__init__.py", "memory_file.py"]
+    for package in ("wire", "guard", "agent"):
+        names += glob(f"{package}/**/*.py", root_dir=_PACKAGE, recursive=True)
+    sources, digest = {}, hashlib.sha256()
+    for name in sorted(names):
+        with open(f"{_PACKAGE}/{name}", "rb", buffering=0) as file:
+            data = file.read()
+        sources[f"rankguard/{name}"] = data.decode()
+        digest.update(b"%s\0%s\0" % (name.encode(), data))
     sources["site/sitecustomize.py"] = sources.pop("rankguard/guard/sitecustomize.py")
-    return hashlib.sha256(json.dumps(sources).encode()).hexdigest()[:20], sources
+    return digest.hexdigest()[:20], sources
+
+
+@cache
+def sources_line() -> bytes:
+    """For a host that has not had this code before."""
+    return f"{json.dumps(load()[1])}\n".encode()
 
 
 def agent_argv(python: str, host: str, token: str, is_task: bool = False) -> list[str]:
@@ -71,6 +80,5 @@ def agent_argv(python: str, host: str, token: str, is_task: bool = False) -> lis
 def greeting(scratch: str, token: str, lease_s: float | None) -> bytes:
     """What the agent's Python reads first: the boot code, then its order."""
     digest, sources = load()
-    order = {"scratch": scratch, "token": token, "lease_s": lease_s}
-    order_line = json.dumps({**order, "digest": digest, "sources": sources})
-    return f"{sources['rankguard/agent/boot.py'] + _SERVE!a}\n{order_line}\n".encode()
+    order = json.dumps({"scratch": scratch, "token": token, "lease_s": lease_s, "digest": digest})
+    return f"{sources['rankguard/agent/boot.py'] + _SERVE!a}\n{order}\n".encode()

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from rankguard.remote import bundle
 from rankguard.remote.streams import Stream
 from rankguard.remote.unfolding import MissedUpdateError, Unfolder
 from rankguard.wire import WireError
@@ -32,6 +33,7 @@ from rankguard.wire.host.messages import (
     LineBuffer,
     Output,
     StartOver,
+    WantsCode,
 )
 from rankguard.wire.kinds import WarningCode
 from rankguard.wire.rank.fingerprints import Fingerprints
@@ -164,6 +166,9 @@ class Link:
             if isinstance(message, Hello):
                 self.greeted = True
                 self.settled.set()
+            elif isinstance(message, WantsCode):
+                if not self.greeted:  # Until then the writer's thread sends nothing.
+                    self.stream.write(bundle.sources_line())
             elif isinstance(message, Answer):
                 self._take_answer(message, problems)
             elif isinstance(message, Update):

@@ -52,7 +52,7 @@ from rankguard.wire.rank.report import Alert
 from rankguard.wire.rank.spec import CommandSpec
 
 _IDLE_TICK_S = 0.25
-_DIAL_EVERY_S = 0.02
+_DIAL_EVERY_S, _DIALS_A_DOUBLING = 0.02, 16
 _RENEW_EVERY_S = 0.4
 _SHIMS_START_S, _SUCCESSOR_COMES_S = 60, 6
 _MARGIN_S = AGE_ERROR_S + 0.005
@@ -81,7 +81,7 @@ class Agent:
         self._attempt: HostAttempt | None = None
         self._spec = CommandSpec()  # This is the latest attempt's.
         self._lease = Lease(control.LeaseTerms(lease_s))
-        self._status_due = self._renewal_due = 0.0
+        self._status_due = self._renewal_due = self._taken_on = 0.0
         self._crossing_due = math.inf
         self._terminated = self._hung_up = False
         self._signals: list[str] = []
@@ -166,9 +166,9 @@ class Agent:
         if attempt is None:
             ready = set(select.select(head, [], [], wait_s)[0])
         else:
-            news, ready = attempt.read(
-                min(wait_s, _DIAL_EVERY_S) if attempt.dial() else wait_s, head
-            )
+            # On a host that is slow to start its shims, haste would only slow it more.
+            dial_s = max(_DIAL_EVERY_S, (time.monotonic() - self._taken_on) / _DIALS_A_DOUBLING)
+            news, ready = attempt.read(min(wait_s, dial_s) if attempt.dial() else wait_s, head)
             if news:
                 self._status_due = 0
         if 0 in ready:
@@ -240,7 +240,7 @@ class Agent:
     def _take_on(self, order: control.Prepare) -> HostAttempt:
         self._attempt = HostAttempt(self._scratch, self._token, self._channel, order)
         self._lease, self._status_due = Lease(order.lease), 0
-        self._spec = order.common
+        self._spec, self._taken_on = order.common, time.monotonic()
         self._signals.clear()  # They were for an earlier attempt.
         return self._attempt
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Union
+from typing import Any, Union, get_args
 
 from rankguard.wire import WireError
 from rankguard.wire.encoding.codec import Lines
@@ -13,6 +13,11 @@ from rankguard.wire.rank.fingerprints import Fingerprints
 from rankguard.wire.rank.report import Alert
 
 MAX_LINE_BYTES = 32 * 1024 * 1024
+
+
+@frozen
+class WantsCode:
+    """The boot code says this where the host has no archive of ours, and reads the source."""
 
 
 @frozen
@@ -78,12 +83,11 @@ class Interrupted:
 
 FromHead = Union[Heartbeat, StartOver, Ask, Acknowledge]
 FromAgent = Union[
-    Hello, Answer, Update, Output, Alert, DaemonWanted, DaemonEnded, Fingerprints, Interrupted
-]
-FROM_HEAD: Lines[FromHead] = Lines(Heartbeat, StartOver, Ask, Acknowledge)
-FROM_AGENT: Lines[FromAgent] = Lines(
-    Hello, Answer, Update, Output, Alert, DaemonWanted, DaemonEnded, Fingerprints, Interrupted
-)
+    WantsCode, Hello, Answer, Update, Output, Alert, DaemonWanted, DaemonEnded, Fingerprints,
+    Interrupted,
+]  # fmt: skip
+FROM_HEAD: Lines[FromHead] = Lines(*get_args(FromHead))
+FROM_AGENT: Lines[FromAgent] = Lines(*get_args(FromAgent))
 
 
 class LineBuffer:

@@ -9,23 +9,49 @@ from __future__ import annotations
 import sys
 from _thread import _count as count_other_threads
 from array import array
+from functools import cached_property
 from threading import get_ident
 from time import monotonic_ns
 from typing import Any, Callable
 
-from rankguard.guard.frameworks.mpi.buffers import Describe
-from rankguard.guard.frameworks.mpi.methods import Equal, Methods
+from rankguard.guard.frameworks.mpi.buffers import Buffers, Describe
+from rankguard.guard.frameworks.mpi.methods import Equal, Form, Methods, label_and_method
+from rankguard.guard.frameworks.mpi.requests import Transfer
+from rankguard.guard.frameworks.mpi.traits import traits
 from rankguard.guard.interpreter.stack_access import own_threads
 from rankguard.guard.patching.disguise import Method, drop_own_frame
 from rankguard.guard.record.groups import Group
 from rankguard.guard.record.recorder import NO_DETAIL, Site, Ticket
 from rankguard.guard.runtime.process import Guard
 from rankguard.wire.conventions.sources import is_user_file
+from rankguard.wire.kinds import CallKind
 from rankguard.wire.rank import slot
 from rankguard.wire.rank.slot import ISSUED, MOVED_NS, STEP, THREADS, WAITED_NS
 
 _REFUSALS = (TypeError, ValueError, BufferError, OverflowError)
 _pack_moment = slot.MOMENT.pack
+
+
+class Watched:
+    """One method, and how its calls are described."""
+
+    def __init__(self, listed: Methods, name: str, buffers: Buffers) -> None:
+        self.listed, self._buffers = listed, buffers
+        self.label, self._compared = label_and_method(listed.base, name)
+
+    @cached_property
+    def operation(self) -> int:
+        """A script calls few of the 200 methods, so each gets its note only once it is called."""
+        kind = CallKind.WINDOW if self.listed.form is Form.UNORDERED else CallKind.ORDERED
+        return self._buffers.recorder.operation(self.label, kind, **traits(self._compared))
+
+    @cached_property
+    def describe(self) -> Describe | None:
+        return self._buffers.describer(self.listed)
+
+    def transfer(self, group: Group, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Transfer:
+        details = self.describe(group, args, kwargs) if self.describe else NO_DETAIL
+        return Transfer(CallKind.ORDERED, group, self.operation, details=details)
 
 
 def handle_reader(mpi: Any, base: type) -> Callable[[Any], int]:
@@ -46,15 +72,9 @@ def _outline(given: Any) -> tuple[Any, Any, int]:
 
 
 def recording(
-    guard: Guard,
-    mpi: Any,
-    listed: Methods,
-    groups: dict[int, Group],
-    label: str,
-    operation: int,
-    describe: Describe | None,
-    original: Method,
+    guard: Guard, mpi: Any, method: Watched, groups: dict[int, Group], original: Method
 ) -> Method:
+    listed, label, describe = method.listed, method.label, method.describe
     recorder, absorb, caller = guard.recorder, guard.faults.absorb, sys._getframe
     base = getattr(mpi, listed.base)
     handle_of, group_of = handle_reader(mpi, base), groups.get
@@ -65,7 +85,7 @@ def recording(
     earlier: dict[int, Any] = {}
 
     def enter(group: Group, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Ticket, Site]:
-        site, seq = recorder.site_at(2), group.seq
+        site, seq, operation = recorder.site_at(2), group.seq, method.operation
         details = NO_DETAIL if describe is None else describe(group, args, kwargs)
         frame = caller(1).f_back
         if frame is not None and is_user_file(frame.f_code.co_filename):

@@ -6,12 +6,12 @@ A communicator is known by its handle, so every object that stands for it is wat
 from __future__ import annotations
 
 from collections import Counter
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Iterator
 
 from rankguard.guard.adapter.interface import Patch, Replace
-from rankguard.guard.frameworks.mpi import calls
-from rankguard.guard.frameworks.mpi.buffers import Buffers, Describe, as_rank
+from rankguard.guard.frameworks.mpi.buffers import Buffers, as_rank
+from rankguard.guard.frameworks.mpi.calls import Watched, recording
 from rankguard.guard.frameworks.mpi.membership import Communicators, world_ranks
 from rankguard.guard.frameworks.mpi.methods import (
     METHODS,
@@ -19,16 +19,14 @@ from rankguard.guard.frameworks.mpi.methods import (
     Methods,
     MpiPart,
     argument,
-    label_and_method,
     patch_of,
 )
 from rankguard.guard.frameworks.mpi.requests import Requests, Transfer
 from rankguard.guard.frameworks.mpi.start import Start
-from rankguard.guard.frameworks.mpi.traits import traits
 from rankguard.guard.patching.disguise import Method
 from rankguard.guard.patching.wrapping import RAISED, Around, Hook
 from rankguard.guard.record.groups import Group
-from rankguard.guard.record.recorder import NO_DETAIL, detail
+from rankguard.guard.record.recorder import detail
 from rankguard.guard.runtime.process import Guard
 from rankguard.wire.encoding.ranges import fold
 from rankguard.wire.kinds import CallKind
@@ -36,19 +34,6 @@ from rankguard.wire.rank import slot
 from rankguard.wire.rank.report import ANY
 
 _LOST = "a record of those collectives"
-
-
-class _Method:
-    def __init__(self, listed: Methods, operation: int, buffers: Buffers) -> None:
-        self.listed, self.operation, self._buffers = listed, operation, buffers
-
-    @cached_property
-    def describe(self) -> Describe | None:
-        return self._buffers.describer(self.listed)
-
-    def transfer(self, group: Group, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Transfer:
-        details = self.describe(group, args, kwargs) if self.describe else NO_DETAIL
-        return Transfer(CallKind.ORDERED, group, self.operation, details=details)
 
 
 class Collectives(MpiPart):
@@ -66,12 +51,9 @@ class Collectives(MpiPart):
                 yield from self._patches_of(listed, name)
 
     def _patches_of(self, listed: Methods, name: str) -> Iterator[Patch]:
-        label, compared = label_and_method(listed.base, name)
-        kind = CallKind.WINDOW if listed.form is Form.UNORDERED else CallKind.ORDERED
-        operation = self.recorder.operation(label, kind, **traits(compared))
-        method = _Method(listed, operation, self.guard.part(Buffers))
+        method = Watched(listed, name, self.guard.part(Buffers))
         if listed.form in (Form.COLLECTIVE, Form.CONSTRUCTOR):
-            yield patch_of(listed.base, name, Replace(partial(self._record, method, label)), _LOST)
+            yield patch_of(listed.base, name, Replace(partial(self._record, method)), _LOST)
         hooks: dict[Form, Hook] = {
             Form.NON_BLOCKING: partial(self._start, method),
             Form.PERSISTENT: partial(self._prepare, method),
@@ -87,11 +69,8 @@ class Collectives(MpiPart):
         if listed.form in hooks:
             yield patch_of(listed.base, name, hooks[listed.form], _LOST)
 
-    def _record(self, method: _Method, label: str, original: Method) -> Method:
-        listed, table = method.listed, self._tables[method.listed.base]
-        return calls.recording(
-            self.guard, self._mpi, listed, table, label, method.operation, method.describe, original
-        )
+    def _record(self, method: Watched, original: Method) -> Method:
+        return recording(self.guard, self._mpi, method, self._tables[method.listed.base], original)
 
     def _handle(self, given: Any, base: str = "Comm") -> int:
         return (
@@ -138,7 +117,7 @@ class Collectives(MpiPart):
     def _construct_from_group(self, /, *_: Any, **__: Any) -> Around:
         self._adopt((yield None))
 
-    def _construct_later(self, method: _Method, comm: Any = None, /, *_: Any, **__: Any) -> Around:
+    def _construct_later(self, method: Watched, comm: Any = None, /, *_: Any, **__: Any) -> Around:
         parent = self._group(comm)
         result = yield None
         if result is RAISED:
@@ -151,7 +130,7 @@ class Collectives(MpiPart):
         self._groups[self._handle(result[0])] = self._child(parent)
         self._requests.add(result[1], [Transfer(CallKind.ORDERED, parent, method.operation)])
 
-    def _open(self, method: _Method, /, *args: Any, **kwargs: Any) -> Around:
+    def _open(self, method: Watched, /, *args: Any, **kwargs: Any) -> Around:
         recorder, base, ticket = self.recorder, method.listed.base, None
         parent = self._group(argument(args, kwargs, method.listed.comm_at, "comm"))
         if parent is not None:
@@ -175,7 +154,7 @@ class Collectives(MpiPart):
         if (yield None) is not RAISED and group is not None and table.get(handle) is group:
             del table[handle]
 
-    def _start(self, method: _Method, /, *args: Any, **kwargs: Any) -> Around:
+    def _start(self, method: Watched, /, *args: Any, **kwargs: Any) -> Around:
         group = self._group(args[0] if args else None, method.listed.base)
         request = yield None
         if request is RAISED:
@@ -186,7 +165,7 @@ class Collectives(MpiPart):
         group.seq += 1
         self._requests.add(request, [method.transfer(group, args, kwargs)])
 
-    def _prepare(self, method: _Method, /, *args: Any, **kwargs: Any) -> Around:
+    def _prepare(self, method: Watched, /, *args: Any, **kwargs: Any) -> Around:
         """Ranks may start such requests in any order, so each has a sequence of its own."""
         parent, recorder, ticket = self._group(args[0] if args else None), self.recorder, None
         if parent is not None:
@@ -206,7 +185,7 @@ class Collectives(MpiPart):
         if request is not RAISED:
             self._requests.add(request, None)
 
-    def _synchronize(self, method: _Method, /, *args: Any, **kwargs: Any) -> Around:
+    def _synchronize(self, method: Watched, /, *args: Any, **kwargs: Any) -> Around:
         group, recorder = self._group(args[0] if args else None, method.listed.base), self.recorder
         if group is None:
             return

@@ -22,7 +22,7 @@ from rankguard.guard.frameworks.mpi.requests import CALLER, Requests, Transfer
 from rankguard.guard.frameworks.mpi.traits import traits
 from rankguard.guard.patching.wrapping import RAISED, Around
 from rankguard.guard.record.groups import Group
-from rankguard.guard.record.recorder import Row
+from rankguard.guard.record.recorder import Recorder, Row
 from rankguard.guard.runtime.process import Guard
 from rankguard.wire.kinds import CallKind
 from rankguard.wire.rank import slot
@@ -82,11 +82,26 @@ class _End(NamedTuple):
 class _Method:
     """What the hook of one method needs, worked out once."""
 
-    def __init__(self, calls: _Calls, ends: list[_End]) -> None:
-        self.ends, self.status_at = ends, calls.source_at + 2
+    def __init__(self, calls: _Calls, name: str, recorder: Recorder) -> None:
+        self._calls, self._name, self._recorder = calls, name, recorder
+        self.status_at = calls.source_at + 2
         self.comm_at = int(calls.base == "Message")
         self.is_poll, self.is_probe = calls.form is _Manner.POLL, calls.form is _Manner.PROBE
         self.is_persistent = calls.form is _Manner.PERSISTENT
+
+    @cached_property
+    def ends(self) -> list[_End]:
+        calls, name, ends = self._calls, self._name, []
+        label = f"{'comm' if calls.base == 'Comm' else calls.base}.{name}"
+        for kind, at, rank_name, tag_name in (
+            (CallKind.SEND, calls.dest_at, "dest", "sendtag"),
+            (CallKind.RECEIVE, calls.source_at, "source", "recvtag"),
+        ):
+            if at:
+                operation = self._recorder.operation(label, kind, **traits(name))
+                tag = tag_name if calls.dest_at and calls.source_at else "tag"
+                ends.append(_End(kind, operation, at, rank_name, tag, "bsend" in name.lower()))
+        return ends
 
     @cached_property
     def places(self) -> list[tuple[int, str, int]]:
@@ -109,7 +124,7 @@ class PointToPoint(MpiPart):
         for calls in _CALLS:
             returns_request = calls.form in (_Manner.REQUEST, _Manner.PERSISTENT)
             for name in calls.names.split():
-                method = _Method(calls, self._ends(calls, name))
+                method = _Method(calls, name, self.recorder)
                 hook = partial(self._begin if returns_request else self._carry_out, method)
                 yield patch_of(calls.base, name, hook, "a record of those messages")
         for name in ("Iprobe", "iprobe"):
@@ -120,18 +135,6 @@ class PointToPoint(MpiPart):
     @cached_property
     def _handle_of(self) -> Callable[[Any], int]:
         return handle_reader(self._mpi, self._mpi.Comm)
-
-    def _ends(self, calls: _Calls, name: str) -> list[_End]:
-        label, ends = f"{'comm' if calls.base == 'Comm' else calls.base}.{name}", []
-        for kind, at, rank_name, tag_name in (
-            (CallKind.SEND, calls.dest_at, "dest", "sendtag"),
-            (CallKind.RECEIVE, calls.source_at, "source", "recvtag"),
-        ):
-            if at:
-                operation = self.recorder.operation(label, kind, **traits(name))
-                tag = tag_name if calls.dest_at and calls.source_at else "tag"
-                ends.append(_End(kind, operation, at, rank_name, tag, "bsend" in name.lower()))
-        return ends
 
     def _group(self, comm: Any) -> Group | None:
         is_comm = isinstance(comm, self._mpi.Comm)
