@@ -74,16 +74,22 @@ def wide_launch() -> dict[str, Any]:
 def _report_in_turn(job: Simulation, done: threading.Event) -> None:
     """Every hundredth host is in one cohort, which folds one line and has it read once a host.
 
-    In turn, each cohort leaves out two reports, and so counts as late for one tick.
+    In turn, each cohort leaves out two reports, and so counts as late for one tick. Like real
+    agents, all report at once when their ranks end.
     """
     fleet: SimulatedFleet = job.fleet
     wait_for(lambda: fleet.launches or done.is_set(), "the launch", 600)
     alone = [f"s{_CULPRIT // _SLOTS}", *(name for name in fleet.agents if "(head)" in name)]
     names = [name for name in fleet.agents if name not in alone]
     due, turn_s = time.monotonic(), tick_s(_HOSTS * _SLOTS) / _COHORTS
+    have_ended = False
     for tick, cohort in ((t, c) for t in itertools.count() for c in range(_COHORTS)):
         if done.wait(max(0, due - time.monotonic())):
             return
+        if not have_ended and (have_ended := fleet.elapsed_s > fleet.signalled_s):
+            for twins in (*(names[c::_COHORTS] for c in range(_COHORTS)), *zip(alone)):
+                fleet.speak(*twins)
+            due = time.monotonic()
         due += turn_s
         if (cohort - tick) % _COHORTS not in (0, 1):
             fleet.speak(*names[cohort::_COHORTS])

@@ -32,7 +32,7 @@ def end(
     there = [name for name in attempt.launched.orders if not snapshot.hosts[name].silent]
     lengths = fleet.ask_each(Halt(lets_go), there, _HALT_DEADLINE_S).results.values()
     _await_output(attempt, {rank: end for host in lengths for rank, end in host.items()}, tend)
-    attempt.snapshot()  # This takes the last alerts.
+    attempt.read_inbox()  # The last alerts are among it.
     # A silent host ends the job by itself when its lease runs out, so it is not waited for.
     silent = [name for name in attempt.launched.orders if name not in there]
     fleet.ask_each(End(), silent, 0)

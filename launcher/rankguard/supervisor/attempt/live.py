@@ -205,7 +205,8 @@ class Attempt:
         """For a moment after `follow`, snapshots are not to be relied on."""
         return self.tracker.is_turning(self.clock.now())
 
-    def _drain(self) -> None:
+    def read_inbox(self) -> None:
+        """Where no snapshot is needed, this spares the work of one."""
         arrived = [self.inbox.arrived.get() for _ in range(self.inbox.arrived.qsize())]
         newest = {host: news for host, news, _ in arrived if isinstance(news, control.Status)}
         for host, news, when in arrived:
@@ -274,7 +275,7 @@ class Attempt:
         if absent_s:
             self.absent_s += absent_s
             self.tracker.excuse(absent_s)
-        self._drain()  # This follows `now`, so that no message looks older than it is.
+        self.read_inbox()  # This follows `now`, so that no message looks older than it is.
         self.absent.update(self.tracker.remove_absent_copies(now))
         closed = {name for name in self.launched.orders if not self._fleet.is_connected(name)}
         snapshot = self.tracker.snapshot(now, closed, self._fleet.logged_in_at)
@@ -323,7 +324,7 @@ class Attempt:
         return self._fleet.ask_each(request, names, deadline_s + len(names) * _ANSWER_S).results
 
     def answering(self, hosts: Iterable[str]) -> list[str]:
-        self._drain()
+        self.read_inbox()
         now, connected = self.clock.now(), filter(self._fleet.is_connected, hosts)
         return [name for name in connected if not self.tracker.is_silent(name, now)]
 
@@ -343,7 +344,7 @@ class Attempt:
         request = control.Examine(_PY_SPY_HINT)
         found = self._examine(request, _EVIDENCE_DEADLINE_S + self._turn_s, look.stacks)
         updates = self.ask(control.ReportNow(), 0.3 + self._turn_s, look.reports)
-        self._drain()
+        self.read_inbox()
         for host, update in updates.items():
             if update.host.attempt:
                 self._take_status(host, Unfolder().unfold(update, []), self.clock.now())

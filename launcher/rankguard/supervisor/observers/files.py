@@ -95,27 +95,27 @@ class History(Observer):
 
     def observe(self, snapshot: Snapshot) -> None:
         if not self._attempt.tracker.is_resuming:
-            self._add(snapshot, final=False)
+            self._add(snapshot, self._has_lasted_longest(snapshot), final=False)
 
     def finish(self, snapshot: Snapshot) -> None:
-        self._add(snapshot, final=True)
+        """The verdict is not kept waiting for this."""
+        is_kept = self._has_lasted_longest(snapshot)
+        self._journal.write(lambda: self._add(snapshot, is_kept, final=True))
 
     def _has_lasted_longest(self, snapshot: Snapshot) -> bool:
+        if not snapshot.world:
+            return True
         lasted_s, attempt = snapshot.elapsed_s - snapshot.began_s, self._attempt
         attempt.longest_world_s = max(attempt.longest_world_s, lasted_s)
         return lasted_s == attempt.longest_world_s
 
-    def _add(self, snapshot: Snapshot, final: bool) -> None:
+    def _add(self, snapshot: Snapshot, is_kept: bool, final: bool) -> None:
         self._books.add(snapshot, final)
         self._timeline.add(snapshot, final)
-        if snapshot.world and not self._has_lasted_longest(snapshot):
+        if not is_kept:
             return
-        now, journal, run, number = (
-            snapshot.elapsed_s,
-            self._journal,
-            self._journal.run,
-            self._number,
-        )
+        now, journal, number = snapshot.elapsed_s, self._journal, self._number
+        run = journal.run
         if final or now >= self._ledger_due_s:
             self._ledger_due_s = now + max(_LEDGER_EVERY_S, 4 * self._tick_s)
             journal.write(lambda: run.write_ledger(number, self._books.ledger), ("ledger", number))

@@ -148,7 +148,6 @@ class Watch:
     def judge(self) -> Verdict | None:
         """Acts on the latest snapshot. Returns the attempt's verdict, once it has one."""
         attempt = self._attempt
-        began = attempt.clock.now()
         if attempt.is_turning:
             return None
         absent_s, attempt.absent_s = attempt.absent_s, 0
@@ -156,7 +155,7 @@ class Watch:
         if self._stop.cause or not self._recovery.has_verdict(self.latest):
             verdict = self._judge(absent_s)
         if verdict is None and not absent_s:  # After an absence, every host looks silent.
-            self._observe(began)
+            self._observe()
         with self._journal.guarding("following the command's worlds"):
             verdict = self._recovery.take(verdict, self.latest)
         if attempt.tracker.worlds.followed.number != self.latest.world:
@@ -201,14 +200,17 @@ class Watch:
             if self._held_since.pop(name) - self._passed_at.get(name, -math.inf) > _AGENT_TELLS_S
         ]
 
-    def _observe(self, began: float) -> None:
-        clock, pause_s = self._attempt.clock, None
+    def _observe(self) -> None:
+        attempt, clock, pause_s = self._attempt, self._attempt.clock, None
+        began = attempt.launched.started + self.latest.elapsed_s
         with self._journal.guarding("looking ahead"):
             pause_s = self._lookahead.pause_s(self.latest, clock.now() - began)
         if pause_s is not None:
             until = clock.now() + pause_s
-            while clock.now() < until and not self._attempt.inbox.is_urgent.is_set():
+            while clock.now() < until and not attempt.inbox.is_urgent.is_set():
                 clock.wait(_PAUSE_STEP_S)  # One long wait would pass for our absence.
+                attempt.read_inbox()
+            attempt.inbox.is_urgent.set()  # The next snapshot is due now.
             return
         self._observers.observe(self.latest)
         self._lookahead.note_turn(clock.now() - began)

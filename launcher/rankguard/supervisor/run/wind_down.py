@@ -9,6 +9,7 @@ from rankguard.diagnosis.snapshot import Snapshot
 from rankguard.diagnosis.verdict import Verdict, who
 from rankguard.job.schema import Job
 from rankguard.supervisor.attempt.live import Attempt
+from rankguard.supervisor.attempt.tracker import tick_s
 from rankguard.supervisor.decisions import grace
 from rankguard.supervisor.decisions.stopping import Stop
 from rankguard.supervisor.observers.base import Observer
@@ -133,8 +134,9 @@ class WindDown:
                 self._journal.notice(tell(snapshot, ranks))
                 has_told = True
             self._journal.tend()
-            with self._journal.guarding(self._status.task):
-                self._status.observe(snapshot)
+            if attempt.clock.now() - began > tick_s(len(snapshot.ranks)):
+                with self._journal.guarding(self._status.task):
+                    self._status.observe(snapshot)
             snapshot = attempt.next_snapshot()
         return snapshot
 
