@@ -26,7 +26,9 @@ if fault == "uneven":
     model = tf.keras.Sequential([tf.keras.layers.Dense(1)])
     model.compile(hvd.DistributedOptimizer(tf.keras.optimizers.SGD()), "mse")
     callbacks = [hvd.callbacks.MetricAverageCallback()]
-    Path("fault.time").touch()
+    if rank == 1:  # The fault is that it runs dry. It never ends a second epoch.
+        dry = tf.keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: Path("fault.time").touch())
+        callbacks.insert(0, dry)
     model.fit(x, x[:, 0], batch_size=4, epochs=2, verbose=0, callbacks=callbacks)  # uneven
     sys.exit()
 

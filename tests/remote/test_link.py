@@ -2,9 +2,11 @@
 
 import logging
 import queue
+import sys
 
 import pytest
 
+from rankguard.remote import bundle
 from rankguard.remote.link import AgentError, Closed, Link
 from rankguard.remote.streams import ProcessStream
 from rankguard.wire.host.control import End, Status
@@ -18,6 +20,23 @@ def hear(script):
     link = Link("n1", stream, b"\n", lambda _, each: news.put(each), 0.01)
     answer = link.ask(End())
     return list(iter(lambda: news.get(timeout=20), Closed())), answer
+
+
+def test_host_is_sent_the_source_only_for_its_first_agent(tmp_path):
+    def start_agent():
+        stream = ProcessStream(bundle.agent_argv(sys.executable, "n1", "token"))
+        sent, write = [], stream.write
+        stream.write = lambda data: (sent.append(data), write(data))
+        link = Link("n1", stream, bundle.greeting(str(tmp_path), "token", 30), lambda *_: None, 30)
+        try:
+            assert link.settled.wait(60)
+            assert link.greeted, link.complaint
+        finally:
+            stream.finish()
+            assert link.closed.wait(60)
+        return sent.count(bundle.sources_line())
+
+    assert [start_agent(), start_agent()] == [1, 0]
 
 
 def test_bad_report_costs_only_itself_and_earns_an_alert():
