@@ -153,12 +153,18 @@ def ddp_trial(tool: str, fault: str) -> dict[str, Any]:
 def _table(
     run: Callable[[str, str], dict[str, Any]], tools: Iterable[str], at_once: int
 ) -> dict[str, Any]:
-    """One run a cell. Each starts once the one before has reached its fault, as most then idle."""
+    """One run a cell. Those that wait for a limit overlap, since they mostly idle."""
+    every = [(tool, fault) for fault in FAULTS for tool in tools]
+    cells = {cell: run(*cell) for cell in every if _needs_no_limit(*cell)}
+    slow = [cell for cell in every if cell not in cells]
     with ThreadPoolExecutor(at_once) as pool:
-        cells = {fault: {tool: pool.submit(run, tool, fault) for tool in tools} for fault in FAULTS}
-    return {
-        fault: {tool: cell.result() for tool, cell in row.items()} for fault, row in cells.items()
-    }
+        cells.update(zip(slow, pool.map(lambda cell: run(*cell), slow), strict=True))
+    return {fault: {tool: cells[tool, fault] for tool in tools} for fault in FAULTS}
+
+
+def _needs_no_limit(tool: str, fault: str) -> bool:
+    is_proved = tool == "rankguard" and fault in ("mismatch", "uneven")
+    return is_proved or fault in ("raise", "kill", "exit")
 
 
 def table() -> dict[str, Any]:
