@@ -86,7 +86,8 @@ def shorter_epochs(one: Course, peer: Course) -> Parting | None:
     own = next((t for t in history if (t.deed, t.what) == (Deed.RAN_DRY, TRAINING)), None)
     if own is None or not own.number < (theirs := peer.like(own)).number:
         return None
-    is_level = one.like(own, Deed.DREW).number == peer.like(own, Deed.DREW).number
+    ours, other = one.like(own, Deed.DREW), peer.like(own, Deed.DREW)
+    is_level = (ours.number, ours.last_step) == (other.number, other.last_step)
     if is_level or not (_does_so_too(one, peer) and _does_so_too(peer, one)):
         return None
     text = (
