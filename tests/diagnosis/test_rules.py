@@ -114,7 +114,7 @@ def test_joined_rank_is_neither_blamed_nor_timed():
 def test_mismatch_is_not_claimed_for_threads_or_for_calls_that_may_yet_match():
     odd = waiting(5, operation="comm.Barrier")
     assert blamed(waiting(5), odd) == ("collective_mismatch", [1])
-    assert blamed(waiting(5), reports.amended(odd, threaded=True)) is None
+    assert blamed(waiting(5), reports.amended(odd, threaded=True, has_free_thread=True)) is None
     assert blamed(waiting(5, operation="comm.Gather"), waiting(5, operation="comm.Gatherv")) is None
 
     def graph(*names, needs_peers=True):

@@ -316,6 +316,11 @@ def test_advice_names_only_what_the_job_has_and_no_rank_of_equals(hosts, has_gpu
     assert [word for word in ("network", "GPU", "ank 0") if word in stall.advice] == named
 
 
+def test_ranks_in_unlike_calls_are_not_said_to_be_inside_one():
+    odd = reports.amended(waiting(operation="comm.Barrier"), threaded=True, has_free_thread=True)
+    assert "inside" not in concern(snapshot(waiting(), odd)).summary
+
+
 def test_firewall_is_not_suspected_on_one_machine():
     joining = rank(stage="joining", stage_s=HOUR)
     job = snapshot(joining, joining)

@@ -81,6 +81,15 @@ def test_fault_outside_the_collectives_is_found(local, fault, timeouts, kind, ra
     assert ("singles no rank out" in outcome.err) == (len(ranks) == 2)
 
 
+def test_thread_that_has_ended_does_not_hide_a_mismatch(local):
+    code = (
+        "import threading; from mpi4py import MPI; comm = MPI.COMM_WORLD\n"
+        "side = threading.Thread(target=comm.Dup().Barrier); side.start(); side.join()\n"
+        "comm.allgather(1) if comm.rank == 1 else comm.allreduce(1)"
+    )
+    assert blamed(local.run(["python", "-c", code])) == (4, "collective_mismatch", [1])
+
+
 def test_rank_that_exits_before_joining_is_blamed(local):
     assert blamed(local.run(f"python {SCRIPT} never_joins", ranks=2)) == (4, "early_exit", [1])
 

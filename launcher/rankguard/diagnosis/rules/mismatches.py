@@ -196,13 +196,20 @@ def mismatch(snapshot: Snapshot) -> Fact | None:
         if meeting.timed_s <= PROVED_S or looks > _MOST_POINTS_A_GROUP:
             continue
         members = snapshot.of(meeting.members)
-        if any(rank.calls.threaded for rank in members):
+        if any(rank.calls.threaded and _threads_matter(rank, meeting.call) for rank in members):
             continue
         compare = _by_sequence if meeting.call.kind == CallKind.ORDERED else _by_name
         fact = compare(snapshot, meeting, members)
         if fact is not None:
             return fact
     return None
+
+
+def _threads_matter(rank: RankReport, call: Call) -> bool:
+    """A thread that has ended does not, where the guard has numbered each call itself."""
+    own = rank.calls
+    is_numbered = call.kind == CallKind.ORDERED and not any(p.is_asynchronous for p in own.progress)
+    return not is_numbered or own.has_free_thread or not all(wait.main for wait in own.waits)
 
 
 def calls_at(point: Point, ranks: Iterable[RankReport]) -> Calls:

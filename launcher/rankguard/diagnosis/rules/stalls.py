@@ -63,7 +63,10 @@ class Stalled(Fact):
                 unit=unit_of(snapshot.of(self.victims[:1])),
             )
         count, advice = len(self.ranks), activity_advice(self.ranks, snapshot)
-        if count == len(snapshot.ranks) > 1:
+        out_of_step = self._out_of_step(snapshot)
+        if count == len(snapshot.ranks) > 1 and out_of_step:
+            summary = f"All ranks stood still for {lasted}{at}, in different calls."
+        elif count == len(snapshot.ranks) > 1:
             inside = f", inside {self.operation}" if self.operation else ""
             summary = f"All ranks stood still for {lasted}{at}{inside}."
             summary += " The evidence singles no rank out."
@@ -85,7 +88,7 @@ class Stalled(Fact):
                 f" The receive takes any source, but {ranks_text(self.delivered)} {have} delivered."
             )
         first = snapshot.ranks[self.ranks[0]]
-        advice = self._out_of_step(snapshot) or self._on_the_way(snapshot) + advice
+        advice = out_of_step or self._on_the_way(snapshot) + advice
         return self.blame(snapshot, summary, advice, stuck_at(snapshot, first))
 
     def _out_of_step(self, snapshot: Snapshot) -> str:
@@ -146,7 +149,9 @@ def explain(
     victims = tuple(sorted(set(waiters).difference(numbers)))
     if call is not None and victims and all(map(has_left, culprits)):
         return LeftWhileAwaited(Kind.EARLY_EXIT, numbers, victims, call, stalled_s)
-    operation = call.operation if call and (victims or len(set(waiters)) == len(numbers)) else ""
+    operations = {wait.operation for wait in map(wait_of, culprits) if wait}
+    all_are_in_it = len(set(waiters)) == len(numbers) and len(operations) < 2
+    operation = call.operation if call and (victims or all_are_in_it) else ""
     others = snapshot.of(sorted(set(suspects).difference(numbers)))
     polling = tuple(rank.rank for rank in others if rank.calls.polls and not wait_of(rank))
     return Stalled(kind_of(first), numbers, stalled_s, operation, victims, polling, delivered)
