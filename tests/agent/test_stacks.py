@@ -117,6 +117,14 @@ def test_holder_of_the_gil_is_signalled_only_once_it_is_doomed(started, tmp_path
         assert (found.method, main_line(found)) == ("faulthandler", ("job.py", 2))
 
 
+@pytest.mark.usefixtures("no_answer_comes")
+def test_process_that_has_ended_is_not_said_to_keep_silent(started):
+    with started(HOLDS_THE_GIL) as (process, look):
+        process.kill()
+        process.wait()
+        assert look(doomed=True).method == "none: the process has ended"
+
+
 def test_guard_answers_after_its_files_are_deleted(started, tmp_path):
     with started("print(); input()") as (_, look):
         (tmp_path / "stacks").unlink()

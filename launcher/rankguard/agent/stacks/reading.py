@@ -140,7 +140,10 @@ def python_stacks(
         # A rank and its children write to one file.
         with _forcing.setdefault(target.path, threading.Lock()):
             threads = parse_dump(_force(target), target)
-    return ("faulthandler", threads) if threads else ("none: the process did not answer", ())
+    if threads:
+        return "faulthandler", threads
+    why = "did not answer" if processes.is_alive(target.pid) else "has ended"
+    return f"none: the process {why}", ()
 
 
 class MainThread(NamedTuple):
