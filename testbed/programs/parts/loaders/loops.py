@@ -42,6 +42,8 @@ from testbed.programs.parts.torch.base import Learner, rank, size
 def train(loader, pause_s=0):
     learner = Learner()
     for epoch in range(2):
+        if isinstance(loader.sampler, DistributedSampler):
+            loader.sampler.set_epoch(epoch)
         show("losses", [learner.step(x, y).item() for x, y in loader])
         time.sleep(pause_s * (epoch == 0))
     learner.finish()
