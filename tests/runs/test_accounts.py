@@ -9,7 +9,8 @@ import pytest
 from long_runs import STARTED, Plan, write_run
 from rankguard.runs.bookkeeping import Bookkeeper
 from rankguard.runs.ledger import Ledger
-from rankguard.wire.kinds import Kind
+from rankguard.runs.stored import Verdict, WarningEvent
+from rankguard.wire.kinds import Kind, WarningCode
 from rankguard.wire.rank.prompts import Prompt
 from rankguard.wire.rank.report import Exit, Phase, Spent
 from scraping import metrics_in
@@ -58,6 +59,15 @@ def test_each_fault_is_put_down_to_its_own_part(spent):
     warning, verdict = found["text"].index("warning: Rank 1"), found["text"].index("Stopped:")
     assert warning < verdict < found["text"].index("Attempt 2")
     assert [(w["time"] - STARTED, w["attempt"]) for w in found["timed_warnings"]] == [(170, 1)]
+
+
+def test_report_of_a_stall_that_was_ended_by_hand_gives_the_remedy_once(tmp_path, command):
+    run = write_run(tmp_path / "run", [Plan(0, 50, Kind.INTERRUPTED)])
+    stall = Verdict(Kind.HANG, "Rank 1 stalled.", "Look at its input.")
+    for at in (STARTED + 30, STARTED + 60):
+        run.add_event(WarningEvent(at, run.name, stall.summary, WarningCode.STALL, stall=stall))
+    text = command("report", run.path)[1]
+    assert (text.count(stall.summary), text.count(stall.advice)) == (2, 1)
 
 
 def test_going_back_past_an_attempt_loses_all_of_it(spent):

@@ -39,6 +39,7 @@ class Warned:
     attempt: int
     code: str | None
     message: str
+    advice: str
 
 
 @frozen
@@ -105,7 +106,8 @@ def _warnings(events: Sequence[stored.Event], numbers: Sequence[int]) -> tuple[W
         elif isinstance(event, stored.VerdictEvent):
             number = next((each for each in numbers if each > event.attempt), numbers[-1])
         elif isinstance(event, stored.WarningEvent):
-            found.append(Warned(event.time, number, event.code, event.message))
+            advice = event.stall.advice if event.stall else ""
+            found.append(Warned(event.time, number, event.code, event.message, advice))
     return tuple(found)
 
 
@@ -151,9 +153,13 @@ def _attempt_text(attempt: AttemptReport, warnings: Sequence[Warned]) -> str:
     lines = [f"Attempt {number}: {course_text(attempt.facts)}."]
     if len(own) > _MOST_WARNINGS_SHOWN:
         lines.append(f"  {counted(len(own) - _MOST_WARNINGS_SHOWN, 'earlier warning')}: see --json")
+    given = {"", attempt.verdict.advice if attempt.verdict else ""}
     for warning in own[-_MOST_WARNINGS_SHOWN:]:
         text = wrapped(f"{time_text(warning.time)} warning: {warning.message}", "    ")
         lines.append(text[2:])
+        if warning.advice not in given:  # Whoever ends a stalled job by hand gets no other remedy.
+            lines.append(wrapped(warning.advice, "    "))
+            given.add(warning.advice)
     lines.append(verdict_text(attempt.verdict) if attempt.verdict else "No verdict yet.")
     return "\n".join(lines)
 
