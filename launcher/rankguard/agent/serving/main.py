@@ -52,7 +52,7 @@ from rankguard.wire.rank.report import Alert
 from rankguard.wire.rank.spec import CommandSpec
 
 _IDLE_TICK_S = 0.25
-_DIAL_EVERY_S, _DIALS_A_DOUBLING = 0.02, 16
+_DIAL_EVERY_S, _DIAL_BACKOFF = 0.02, 1 / 16  # A pause grows to this share of the wait so far.
 _RENEW_EVERY_S = 0.4
 _SHIMS_START_S, _SUCCESSOR_COMES_S = 60, 6
 _MARGIN_S = AGE_ERROR_S + 0.005
@@ -167,7 +167,7 @@ class Agent:
             ready = set(select.select(head, [], [], wait_s)[0])
         else:
             # On a host that is slow to start its shims, haste would only slow it more.
-            dial_s = max(_DIAL_EVERY_S, (time.monotonic() - self._taken_on) / _DIALS_A_DOUBLING)
+            dial_s = max(_DIAL_EVERY_S, (time.monotonic() - self._taken_on) * _DIAL_BACKOFF)
             news, ready = attempt.read(min(wait_s, dial_s) if attempt.dial() else wait_s, head)
             if news:
                 self._status_due = 0

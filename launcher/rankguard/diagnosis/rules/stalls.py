@@ -62,11 +62,12 @@ class Stalled(Fact):
                 step=snapshot.step_of(snapshot.ranks[self.victims[0]]),
                 unit=unit_of(snapshot.of(self.victims[:1])),
             )
-        count, advice = len(self.ranks), activity_advice(self.ranks, snapshot)
+        advice = activity_advice(self.ranks, snapshot)
+        blames_all = len(self.ranks) == len(snapshot.ranks) > 1
         out_of_step = self._out_of_step(snapshot)
-        if count == len(snapshot.ranks) > 1 and out_of_step:
+        if blames_all and out_of_step:
             summary = f"All ranks stood still for {lasted}{at}, in different calls."
-        elif count == len(snapshot.ranks) > 1:
+        elif blames_all:
             inside = f", inside {self.operation}" if self.operation else ""
             summary = f"All ranks stood still for {lasted}{at}{inside}."
             summary += " The evidence singles no rank out."
