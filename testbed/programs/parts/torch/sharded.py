@@ -5,7 +5,7 @@ import time
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._dynamo.utils import counters
+from torch._dynamo.utils import clear_compilation_metrics, counters, get_compilation_metrics
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
@@ -62,15 +62,24 @@ def tensor_parallel(pause_s=0):
 
 def show_compilation(counts_frames=True):
     breaks, graphs = sum(counters["graph_break"].values()), counters["stats"]["unique_graphs"]
-    frames = sorted(counters["frames"].items()) * counts_frames
-    show("graph breaks", breaks, "frames", frames, "graphs", graphs)
+    # Bare, it also visits contextlib's frames around DDP's forward pass, and finds nothing there.
+    frames = [m.co_name for m in get_compilation_metrics() if "contextlib" not in m.co_filename]
+    show("graph breaks", breaks, "frames", frames * counts_frames, "graphs", graphs)
     counters.clear()
+    clear_compilation_metrics()
     torch.compiler.reset()
+
+
+class Gate(nn.Module):
+    """Inside DDP, torch's own layers alone would give the compiler no graph."""
+
+    def forward(self, x):
+        return x * torch.sigmoid(x)
 
 
 @feature(what=["model", "step", "loop"], backend=["eager", "aot_eager"])
 def compiled_training(what, backend, pause_s=0):
-    learner = Learner()
+    learner = Learner(network(Gate()))
 
     def loop():
         for x, y in DataLoader(table(6, rank), 2):
