@@ -62,8 +62,9 @@ def tensor_parallel(pause_s=0):
 
 def show_compilation(counts_frames=True):
     breaks, graphs = sum(counters["graph_break"].values()), counters["stats"]["unique_graphs"]
+    traced = [m for m in get_compilation_metrics() if m.co_name]  # A backward pass has no frame.
     # Bare, it also visits contextlib's frames around DDP's forward pass, and finds nothing there.
-    frames = [m.co_name for m in get_compilation_metrics() if "contextlib" not in m.co_filename]
+    frames = [m.co_name for m in traced if "contextlib" not in m.co_filename]
     show("graph breaks", breaks, "frames", frames * counts_frames, "graphs", graphs)
     counters.clear()
     clear_compilation_metrics()
