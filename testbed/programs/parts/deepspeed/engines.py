@@ -66,3 +66,4 @@ def engine_of_stages(stage, pause_s=0):
         engine.train_batch(batches)
     show("evaluated", engine.eval_batch(batches))
     keep_engine(engine)
+    deepspeed.utils.groups.mpu = None  # Otherwise the next engine would inherit these stages.

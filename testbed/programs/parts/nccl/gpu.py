@@ -107,7 +107,7 @@ def gloo_beside_nccl(pause_s=0):
     """The ranks take the groups in different orders, which is safe since NCCL does not block."""
     group, on_host, on_gpu = dist.new_group(backend="gloo"), torch.ones(1), torch.ones(1).to(device)
     calls = [(on_gpu, None), (on_host, group)]
-    dist.barrier()
+    dist.all_reduce(on_gpu)  # Its first call does block, to connect. A barrier might go to Gloo.
     time.sleep(pause_s)
     for tensor, its_group in calls[:: -1 if rank else 1]:
         dist.all_reduce(tensor, group=its_group)
